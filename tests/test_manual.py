@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import shardkit
 from shardkit.cli.app import app
@@ -43,7 +42,7 @@ def test_the_examples_run(page, tmp_path, gcs):
 
 def test_the_reference_names_every_flag_and_public_name():
     page = PAGES["reference.md"].read_text()
-    commands = typer.main.get_command(app).commands
+    commands = app.commands
     flags = {name for c in commands.values() for p in c.params for name in p.opts if "--" in name}
     assert set(re.findall(r"--[a-z-]*[a-z]", page)) == flags | {"--version"}
     assert [name for name in [*shardkit.__all__, *commands] if f"`{name}" not in page] == []

@@ -3,8 +3,8 @@ import json
 import shutil
 
 import pytest
+from click.testing import CliRunner
 from PIL import Image
-from typer.testing import CliRunner
 
 from shardkit.cli.app import app
 from tests.support.inline import pack

@@ -14,7 +14,7 @@ from shardkit import images
 
 _NAME = f"shardkit-{shardkit.__version__}-py3-none-any.whl"
 
-_FOR_PEOPLE = {"jinja2", "matplotlib", "rich", "typer"}  # workers draw and print nothing
+_FOR_PEOPLE = {"click", "jinja2", "matplotlib", "rich"}  # workers draw and print nothing
 _TAGS = "Wheel-Version: 1.0\nGenerator: shardkit\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 

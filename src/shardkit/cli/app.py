@@ -8,61 +8,26 @@ import signal
 import sys
 import threading
 from concurrent.futures import Future
-from typing import Annotated, Any, NoReturn
+from typing import NoReturn
 
-import typer
-from typer.core import TyperCommand
+import click
 
 import shardkit
 from shardkit.cli import audit, bench, demo, info, pack, repair, report, unpack, verify
 from shardkit.cli.common import show_json, warn
+from shardkit.cli.help import Program
 from shardkit.errors import ShardkitError, UsageError
 
 
-class _Grouped(TyperCommand):
-    """Help with options under headings. Plain text, since loading Rich would double its time."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                usual = parameter.param_type_name.capitalize() + "s"
-                heading = getattr(parameter, "rich_help_panel", None) or usual
-                groups.setdefault(heading, []).append(record)
-        for heading, records in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl(records)
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [
-            piece.removesuffix("...").strip("{}") for piece in super().collect_usage_pieces(ctx)
-        ]
-
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+@click.group(
+    cls=Program,
+    commands=[m.command for m in (pack, info, verify, bench, report, audit, repair, unpack, demo)],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-app.command("pack", cls=_Grouped, context_settings={"ignore_unknown_options": True})(pack.command)
-for _module in (info, verify, bench, report, audit, repair, unpack, demo):
-    app.command(_module.__name__.rpartition(".")[2], cls=_Grouped)(_module.command)
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"shardkit {shardkit.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _program(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(
+    shardkit.__version__, message="shardkit %(version)s", help="Print the version."
+)
+def app() -> None:
     """Pack images into balanced, indexed TFRecord shards, and read them fast.
 
     \b

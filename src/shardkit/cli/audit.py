@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json
+from shardkit.cli.help import Command
 from shardkit.text import counted, some
 
 if TYPE_CHECKING:
@@ -17,15 +18,15 @@ if TYPE_CHECKING:
 _EXAMPLES = 3
 
 
+@click.command("audit", cls=Command)
+@DEST
+@click.option(
+    "--write-exclude", metavar="FILE", help="List the records to drop, for pack --exclude."
+)
+@JSON
+@cloud_options
 def command(
-    dest: Dest,
-    write_exclude: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="List the records to drop, for pack --exclude."),
-    ] = None,
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
+    dest: str, write_exclude: str | None, json: bool, anonymous: bool, billing_project: str | None
 ) -> None:
     """Find duplicates, leaks between splits and conflicting labels. Exits 1 on a leak."""
     result = shardkit.audit(
@@ -45,7 +46,7 @@ def command(
             show(f"Listed {to_drop} to drop. To leave them out: {again}")
         elif result.to_drop:
             show(f"--write-exclude FILE lists the {to_drop} to drop.")
-    raise typer.Exit(0 if result.ok else 1)
+    raise SystemExit(0 if result.ok else 1)
 
 
 def _show_findings(result: Audit) -> None:

@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json, show_table
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, show_table
+from shardkit.cli.help import Command
 from shardkit.errors import UsageError
 
 if TYPE_CHECKING:
     from shardkit.bench.results import Benchmark
 
 
+@click.command("bench", cls=Command)
+@DEST
+@click.option("--source", metavar="FOLDER", help="Where the raw files are, if they have moved.")
+@click.option("--out", metavar="FOLDER", help="Write results.json, report.md and report.html here.")
+@click.option("--seconds", default=60.0, metavar="N", help="About how long to run.")
+@click.option(
+    "--repeats", default=3, metavar="N", help="Trials of each side at its best concurrency."
+)
+@click.option(
+    "--readers",
+    default="python,tensorflow,torch",
+    metavar="NAMES",
+    help="The readers to time, with commas.",
+)
+@click.option("--concurrency", metavar="N,N,...", help="The levels to sweep, such as 1,8,64.")
+@click.option(
+    "--consume", type=float, metavar="RATE", help="Images/s that one accelerator takes, for advice."
+)
+@JSON
+@cloud_options
 def command(
-    dest: Dest,
-    source: Annotated[
-        str | None,
-        typer.Option(metavar="FOLDER", help="Where the raw files are, if they have moved."),
-    ] = None,
-    out: Annotated[
-        str | None,
-        typer.Option(metavar="FOLDER", help="Write results.json, report.md and report.html here."),
-    ] = None,
-    seconds: Annotated[float, typer.Option(help="About how long to run.")] = 60,
-    repeats: Annotated[int, typer.Option(help="Trials of each side at its best concurrency.")] = 3,
-    readers: Annotated[
-        str, typer.Option(metavar="NAMES", help="The readers to time, with commas.")
-    ] = "python,tensorflow,torch",
-    concurrency: Annotated[
-        str | None, typer.Option(metavar="N,N,...", help="The levels to sweep, such as 1,8,64.")
-    ] = None,
-    consume: Annotated[
-        float | None,
-        typer.Option(metavar="RATE", help="Images/s that one accelerator takes, for advice."),
-    ] = None,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
-    json: Json = False,
+    dest: str,
+    source: str | None,
+    out: str | None,
+    seconds: float,
+    repeats: int,
+    readers: str,
+    concurrency: str | None,
+    consume: float | None,
+    json: bool,
+    anonymous: bool,
+    billing_project: str | None,
 ) -> None:
     """Measure how much faster shards read than the raw files."""
     from shardkit.bench.run import benchmark
@@ -61,7 +69,7 @@ def command(
     else:
         show_result(result, out)
     if not result.comparisons:
-        raise typer.Exit(1)
+        raise SystemExit(1)
 
 
 def show_result(result: Benchmark, out: str | None, *, brief: bool = False) -> None:

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
+from shardkit.cli.help import GroupedOption
 from shardkit.text import printable
 
-CLOUD = "Cloud Storage"
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-Dest = Annotated[
-    str, typer.Argument(metavar="DEST", help="The dataset: a folder or gs://bucket/prefix.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Anonymous = Annotated[
-    bool,
-    typer.Option("--anonymous", help="Use no credentials (public buckets).", rich_help_panel=CLOUD),
-]
-BillingProject = Annotated[
-    str | None,
-    typer.Option(
-        metavar="PROJECT", help="Who pays in a requester-pays bucket.", rich_help_panel=CLOUD
-    ),
-]
+DEST = click.argument("dest", help="The dataset: a folder or gs://bucket/prefix.")
+JSON = click.option("--json", is_flag=True, help="Print one JSON document on stdout.")
+
+
+def grouped(heading: str, flag: str, metavar: str | None, text: str) -> Decorator:
+    """Add an option that takes text, or without `metavar` a switch."""
+    return click.option(
+        flag, cls=GroupedOption, heading=heading, metavar=metavar, is_flag=not metavar, help=text
+    )
+
+
+def cloud_options(function: Callable[..., None]) -> Callable[..., None]:
+    heading = "Cloud Storage"
+    anonymous = grouped(heading, "--anonymous", None, "Use no credentials (public buckets).")
+    payer = grouped(heading, "--billing-project", "PROJECT", "Who pays in a requester-pays bucket.")
+    return anonymous(payer(function))
 
 
 def show(line: str = "") -> None:

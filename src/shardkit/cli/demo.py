@@ -5,13 +5,13 @@ from __future__ import annotations
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 import shardkit
 from shardkit.cli.bench import show_result
-from shardkit.cli.common import Json, show, show_json, warn
+from shardkit.cli.common import JSON, show, show_json, warn
+from shardkit.cli.help import Command
 from shardkit.errors import DamagedDataset, StorageError, UsageError
 
 IMAGES = 8000
@@ -20,12 +20,14 @@ SECONDS = 6.0
 _MARK = ".shardkit-demo"
 
 
-def command(
-    folder: Annotated[
-        str, typer.Argument(metavar="[FOLDER]", help="A new or empty local folder to work in.")
-    ] = "shardkit-demo",
-    json: Json = False,
-) -> None:
+@click.command("demo", cls=Command)
+@click.argument(
+    "folder",
+    default="shardkit-demo",
+    help="A new or empty local folder to work in (default shardkit-demo).",
+)
+@JSON
+def command(folder: str, json: bool) -> None:
     """Make sample JPEGs, pack them with Beam, verify the shards and time them."""
     from shardkit.format.layout import MANIFEST
     from shardkit.storage import canonical, is_remote

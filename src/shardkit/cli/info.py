@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 
+import click
+
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json, show_table
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, show_table
+from shardkit.cli.help import Command
 from shardkit.text import commonest, counted, format_size, some
 
 
-def command(
-    dest: Dest,
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
-) -> None:
+@click.command("info", cls=Command)
+@DEST
+@JSON
+@cloud_options
+def command(dest: str, json: bool, anonymous: bool, billing_project: str | None) -> None:
     """Show splits, counts, shard balance, classes and what was left out."""
     facts = shardkit.info(dest, anonymous=anonymous, billing_project=billing_project)
     if json:

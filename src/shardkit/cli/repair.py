@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
+import click
 
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json, warn
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, warn
+from shardkit.cli.help import Command
 from shardkit.text import counted
 
 
+@click.command("repair", cls=Command)
+@DEST
+@click.option(
+    "--source", metavar="DIR", help="The folder that keys are relative to, if it has moved."
+)
+@click.option("--quick", is_flag=True, help="Look for damage as verify --quick does.")
+@JSON
+@cloud_options
 def command(
-    dest: Dest,
-    source: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="The folder that keys are relative to, if it has moved."),
-    ] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Look for damage as verify --quick does.")
-    ] = False,
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
+    dest: str,
+    source: str | None,
+    quick: bool,
+    json: bool,
+    anonymous: bool,
+    billing_project: str | None,
 ) -> None:
     """Rebuild damaged shards and indexes. Exits 1 if damage remains."""
     result = shardkit.repair(
@@ -46,4 +48,4 @@ def command(
             show(problem.message)
         left = "no damage left" if result.ok else f"{counted(len(result.problems), 'problem')} left"
         show(f"{counted(len(result.repaired), 'file')} rebuilt, {left}.")
-    raise typer.Exit(0 if result.ok else 1)
+    raise SystemExit(0 if result.ok else 1)

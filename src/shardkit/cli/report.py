@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
+import click
 
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json
+from shardkit.cli.help import Command
 
 
-def command(
-    dest: Dest,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "report.html",
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
-) -> None:
+@click.command("report", cls=Command)
+@DEST
+@click.option("--out", default="report.html", metavar="FILE", help="The page to write.")
+@JSON
+@cloud_options
+def command(dest: str, out: str, json: bool, anonymous: bool, billing_project: str | None) -> None:
     """Write one HTML page on the dataset: pictures, classes, shards and the audit."""
     path = shardkit.report(
         dest, out, anonymous=anonymous, billing_project=billing_project, progress=True

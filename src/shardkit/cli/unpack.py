@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
+import click
 
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json, warn
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, warn
+from shardkit.cli.help import Command
 from shardkit.text import counted, some
 
 
+@click.command("unpack", cls=Command)
+@DEST
+@click.argument("folder", help="Where to write the files.")
+@click.option("--key", multiple=True, metavar="KEY", help="Only this record. Repeat it for more.")
+@click.option("--split", metavar="NAME", help="Only this split.")
+@JSON
+@cloud_options
 def command(
-    dest: Dest,
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write the files.")],
-    key: Annotated[
-        list[str] | None,
-        typer.Option("--key", metavar="KEY", help="Only this record. Repeat it for more."),
-    ] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")] = None,
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
+    dest: str,
+    folder: str,
+    key: tuple[str, ...],
+    split: str | None,
+    json: bool,
+    anonymous: bool,
+    billing_project: str | None,
 ) -> None:
     """Write records back as files, never over existing ones."""
     result = shardkit.unpack(
@@ -51,4 +54,4 @@ def command(
             f"link is in the way, or the name is not allowed there: {some(result.blocked_names)}. "
             "Unpack into an empty folder, with --key if two records have one name."
         )
-    raise typer.Exit(0 if result.ok else 1)
+    raise SystemExit(0 if result.ok else 1)

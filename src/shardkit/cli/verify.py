@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import shlex
-from typing import Annotated
 
-import typer
+import click
 
 import shardkit
-from shardkit.cli.common import Anonymous, BillingProject, Dest, Json, show, show_json, warn
+from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, warn
+from shardkit.cli.help import Command
 from shardkit.text import counted, format_size
 
 
+@click.command("verify", cls=Command)
+@DEST
+@click.option("--quick", is_flag=True, help="Check names, sizes and indexes; read no shard.")
+@JSON
+@cloud_options
 def command(
-    dest: Dest,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Check names, sizes and indexes; read no shard.")
-    ] = False,
-    json: Json = False,
-    anonymous: Anonymous = False,
-    billing_project: BillingProject = None,
+    dest: str, quick: bool, json: bool, anonymous: bool, billing_project: str | None
 ) -> None:
     """Check every file against the manifest. Exits 1 on damage."""
     result = shardkit.verify(
@@ -43,4 +42,4 @@ def command(
         mendable = any(problem.fault != "stray" for problem in result.problems)
         advice = f" Run `shardkit repair {shlex.quote(result.path)}`." * mendable
         show(f"{counted(len(result.problems), 'problem')}.{advice}")
-    raise typer.Exit(0 if result.ok else 1)
+    raise SystemExit(0 if result.ok else 1)
