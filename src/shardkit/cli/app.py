@@ -48,7 +48,9 @@ def main() -> None:
     gc.set_threshold(100_000)  # loading makes many objects and no garbage
     status: Future[int | str | None] = Future()
     threading.Thread(target=_run, args=[status], daemon=True).start()
-    sys.exit(status.result())
+    code = status.result()
+    gc.freeze()  # or the interpreter would search all that was loaded for garbage before it ends
+    sys.exit(code)
 
 
 def _run(status: Future[int | str | None]) -> None:

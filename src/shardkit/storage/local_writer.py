@@ -15,6 +15,9 @@ _BLOCKS = 4
 _SYNC_BYTES = 12 << 20
 _DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
 
+# Fresh memory costs a page fault for each part touched, so a shard's three files pass theirs on.
+_spare_rings: deque[memoryview] = deque(maxlen=3)
+
 
 class BlockWriter:
     """Writes whole blocks in order from a thread, past the page cache where that is allowed.
@@ -24,7 +27,7 @@ class BlockWriter:
     """
 
     def __init__(self, path: str) -> None:
-        self._ring = _aligned_memory(_BLOCKS * _BLOCK_BYTES)
+        self._ring = _take_ring()
         self._size = self._synced = 0
         self._pending: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardkit")
@@ -57,6 +60,9 @@ class BlockWriter:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        if ring := self._ring:
+            self._ring = memoryview(b"")
+            _spare_rings.append(ring)
         self._file.close()
 
     def _store_block(self, block: memoryview, end: int) -> None:
@@ -88,8 +94,10 @@ class BlockWriter:
         return False
 
 
-def _aligned_memory(size: int) -> memoryview:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+def _take_ring() -> memoryview:
+    with suppress(IndexError):
+        return _spare_rings.pop()
+    memory = mmap.mmap(-1, _BLOCKS * _BLOCK_BYTES, mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel may be built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -42,7 +42,10 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in [*self._idle, *self._busy]:
+        workers = [*self._idle, *self._busy]
+        for worker in workers:
+            worker.kill()  # all at once, since each takes a while to give its memory back
+        for worker in workers:
             worker.stop()
 
     def map(

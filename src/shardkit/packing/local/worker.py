@@ -60,7 +60,7 @@ class Worker:
         try:
             self.connection.send((function, arguments))
         except OSError:
-            self._process.kill()
+            self.kill()
 
     def receive(self) -> tuple[int, Any]:
         """Return the next READY, TICK or DONE message. Raises Died, or what the call raised."""
@@ -72,8 +72,11 @@ class Worker:
             raise value
         return kind, value
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
         self._process.wait()
         self.connection.close()
 
