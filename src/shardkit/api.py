@@ -9,6 +9,7 @@ from typing import Any
 
 from shardkit.errors import UsageError
 from shardkit.packing.job import Job, Location
+from shardkit.packing.local import forking
 from shardkit.packing.local.pool import Pool
 from shardkit.packing.summary import Summary, added_by
 from shardkit.progress import reporting
@@ -39,20 +40,22 @@ def pack(
     job = Job.of(source, dest, options)
     if runner is None and (beam_args or not wait):
         raise UsageError(f"{beam_args[0] if beam_args else '--no-wait'} needs --runner.")
-    with reporting(progress) as display:
-        if runner is not None and not job.options.dry_run:
-            from shardkit.beam.launch import run_on_beam
+    if runner is not None and not job.options.dry_run:
+        from shardkit.beam.launch import run_on_beam
 
+        with reporting(progress) as display:
             summary = run_on_beam(job, runner, beam_args, wait=wait, progress=display)
-        else:
+    else:
+        workers = job.options.workers or available_cores()
+        # The pool comes first, before Beam or a progress bar has started a thread.
+        with Pool(workers, "shardkit.packing.local.engine", fork=forking.is_allowed()) as pool:
+            from shardkit.packing.local.engine import run_locally
+
             if runner is not None:  # a dry run plans here, but must catch what the real one would
                 from shardkit.beam import flags
 
                 flags.options_for(flags.runner_named(runner), beam_args)
-            workers = job.options.workers or available_cores()
-            with Pool(workers, preload="shardkit.packing.local.engine") as pool:
-                from shardkit.packing.local.engine import run_locally
-
+            with reporting(progress) as display:
                 summary = run_locally(job, pool, display)
     for warning in () if progress else summary.warnings:
         _log.warning("%s", warning)

@@ -145,3 +145,20 @@ def test_of_two_different_commands_at_once_one_is_refused(runs):
     assert "a different pack" in both[statuses.index(1)].stderr.read()
     assert shardkit.info(runs.dest)["commits"][0]["options"]["seed"] == statuses.index(0)
     assert shardkit.verify(runs.dest).ok
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_the_program_forks_workers_that_its_terminal_cannot_interrupt(runs):
+    parent = psutil.Process(runs.start("--workers=2").pid)
+    worker = psutil.Process(runs.waiting())
+    assert worker.cmdline() == parent.cmdline()
+    assert os.getpgid(worker.pid) == worker.pid
+    worker.terminate()  # and it has not kept the parent's handler, which would say "Stopped"
+    runs.release()
+    assert "Stopped" not in runs.started[0].communicate()[1]
+    runs.assert_reference()
+
+
+def test_the_library_never_forks_its_caller(runs, monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    assert shardkit.pack(runs.source, runs.dest, workers=2).packed == 21

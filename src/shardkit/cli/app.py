@@ -17,6 +17,7 @@ from shardkit.cli import audit, bench, demo, info, pack, repair, report, unpack,
 from shardkit.cli.common import show_json, warn
 from shardkit.cli.help import Program
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.packing.local import forking
 
 
 @click.group(
@@ -46,6 +47,7 @@ def main() -> None:
     # NumPy would start a thread for each core, and each spins for a tenth of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # loading makes many objects and no garbage
+    forking.allow()
     status: Future[int | str | None] = Future()
     threading.Thread(target=_run, args=[status], daemon=True).start()
     code = status.result()

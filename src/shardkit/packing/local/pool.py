@@ -32,9 +32,10 @@ class _Call:
 
 
 class Pool:
-    def __init__(self, size: int, preload: str) -> None:
+    def __init__(self, size: int, preload: str, *, fork: bool = False) -> None:
         self.size, self._preload = size, preload
-        self._idle = [Worker(preload) for _ in range(min(size, 2))]  # they load while we prepare
+        # These load while we prepare. Later ones are never forked, since threads run by then.
+        self._idle = [Worker(preload, fork=fork) for _ in range(min(size, 2))]
         self._busy: dict[Worker, _Call] = {}
         self._last = 0  # calls take about equally long, so this many run in the last round
 

@@ -1,7 +1,7 @@
 """A child process that runs calls one at a time, and never outlives its parent.
 
-It is a fresh interpreter that does not import `__main__`, as `multiprocessing` would, so it works
-from notebooks and unguarded scripts, and whatever start method the program has chosen.
+Unless it is forked, it is a fresh interpreter that does not import `__main__`, as `multiprocessing`
+would. So it works from notebooks and unguarded scripts, whatever start method they have chosen.
 """
 
 from __future__ import annotations
@@ -15,10 +15,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from shardkit.errors import ShardkitError, StorageError
+from shardkit.packing.local.forking import Forked
 
 _START = "import sys; from shardkit.packing.local.worker import serve; serve(*sys.argv[1:])"
 
@@ -38,22 +40,10 @@ class Died(Exception):
 
 
 class Worker:
-    def __init__(self, preload: str) -> None:
+    def __init__(self, preload: str, *, fork: bool = False) -> None:
         self.connection, theirs = Pipe()
-        # One thread each: the pool fills the cores, and NumPy starts faster.
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
-        arguments = [str(theirs.fileno()), str(os.getpid()), preload]
         with theirs:
-            # In a group of its own, so that Ctrl-C reaches only the parent.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *arguments],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                env=environment,
-                process_group=0,
-            )
+            self._process = (_fork if fork else _spawn)(theirs, preload)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Start a call. If the worker is dead, `receive` says so."""
@@ -79,6 +69,24 @@ class Worker:
         self.kill()
         self._process.wait()
         self.connection.close()
+
+
+def _spawn(connection: Connection[Any, Any], preload: str) -> subprocess.Popen[bytes]:
+    # One thread each: the pool fills the cores, and NumPy starts faster.
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, str(connection.fileno()), str(os.getpid()), preload],
+        pass_fds=[connection.fileno()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        process_group=0,  # so that Ctrl-C reaches only the parent
+    )
+
+
+def _fork(connection: Connection[Any, Any], preload: str) -> Forked:
+    importlib.import_module(preload)
+    return Forked(partial(serve, str(connection.fileno()), str(os.getpid()), preload))
 
 
 def tick(steps: int, pause: float = _TICK_SECONDS) -> None:
