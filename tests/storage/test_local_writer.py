@@ -80,3 +80,15 @@ def test_a_failed_early_sync_is_raised_though_the_last_one_would_pass(tmp_path, 
             monkeypatch.setattr("shardkit.storage.local_writer._SYNC_BYTES", BLOCK)
             write(DATA[:BLOCK])
     assert not (tmp_path / "file").exists()
+
+
+def test_open_files_never_share_a_buffer_that_earlier_ones_left(tmp_path, monkeypatch):
+    store = open_store(tmp_path, Access())
+    with monkeypatch.context() as patch:  # a failure this late closes the file twice
+        patch.setattr("shardkit.storage.local._sync_folder", lambda _: os.close(-1))
+        with pytest.raises(StorageError):
+            written(tmp_path, 10)
+    with store.writer("a") as first, store.writer("b") as second:
+        first(b"one")
+        second(b"two")
+    assert (store.read("a"), store.read("b")) == (b"one", b"two")

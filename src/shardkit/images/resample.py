@@ -1,6 +1,6 @@
 """Bicubic shrinking with antialiasing, as small matrix products, which outrun Pillow's loops.
 
-Samples are multiples of 1/2 and weights of 2^-14, so every sum is exact in float32.
+Samples are whole numbers below 1,024 and weights multiples of 2^-13, so every sum is exact in float32.
 The result is therefore the same whatever order a machine's BLAS adds in.
 """
 
@@ -24,11 +24,11 @@ _Floats = NDArray[np.float32]
 _Band = tuple[slice, _Floats]
 """A few neighbouring output lines: the input lines that they draw on, and their weights."""
 
-_WEIGHT_STEPS = 1 << 14
+_WEIGHT_STEPS = 1 << 13
 # Wider bands multiply more zeros, and narrower ones make more calls. These measured best.
 _BAND_ROWS, _BAND_COLUMNS = 8, 16
 _STRIP_BANDS = 64
-_MAX_FLOAT_PLANE = 1 << 22
+_MAX_FLOATS = 1 << 22
 _MAX_REMEMBERED_LENGTH = 1024
 # OpenBLAS starts threads for larger products, which would fight the other workers for cores.
 _MAX_PRODUCT = (1 << 19) - 1
@@ -42,32 +42,46 @@ def shrink(
     With `halve_chroma`, planes after the first have half that size, rounded up, as in 4:2:0 JPEG.
     """
     across, down = extent[0] / size[0], extent[1] / size[1]
+    lines = pixels.transpose(0, 2, 1)
     if not halve_chroma:
-        return [_shrink_plane(plane, size, across, down) for plane in pixels.transpose(2, 0, 1)]
-    # Averaging pairs of rows first halves the work on chroma, whose detail the eye does not miss.
-    sums = np.add(pixels[:-1:2], pixels[1::2], dtype=np.uint16)
+        return _shrink_planes(lines, size, across, down)
     half_size = -(-size[0] // 2), -(-size[1] // 2)
-    planes = [_shrink_plane(pixels[:, :, 0], size, across, down)]
-    for channel in (1, 2):
-        means = sums[:, :, channel].astype(np.float32)
-        means *= 0.5
-        planes.append(_shrink_plane(means, half_size, 2 * across, down))
-    return planes
+    return [
+        *_shrink_planes(lines[:, :1], size, across, down),
+        *_shrink_planes(_chroma_sums(pixels), half_size, across, down, gain=1 / 4),
+    ]
 
 
-def _shrink_plane(plane: NDArray[Any], size: tuple[int, int], across: float, down: float) -> Plane:
-    """Return a plane of `size`, each of whose samples stands for `across` by `down` of these."""
-    row_bands = _bands(plane.shape[0], down, size[1], _BAND_ROWS)
-    column_bands = _bands(plane.shape[1], across, size[0], _BAND_COLUMNS)
-    # A large plane becomes floats a band at a time, and its result a strip at a time.
-    if plane.size <= _MAX_FLOAT_PLANE:
-        plane = plane.astype(np.float32, copy=False)
-    strips = []
+def _chroma_sums(pixels: Pixels) -> NDArray[np.uint16]:
+    """Add up squares of four, as an encoder of 4:2:0 does, which leaves a quarter to filter."""
+    sums = pixels[:-1:2].astype(np.uint16)
+    sums += pixels[1::2]
+    # Adding every neighbour is faster than picking every other one first.
+    return (sums[:, :-1] + sums[:, 1:])[:, ::2, 1:].transpose(0, 2, 1)
+
+
+def _shrink_planes(
+    lines: NDArray[Any], size: tuple[int, int], across: float, down: float, gain: float = 1
+) -> list[Plane]:
+    """Return planes of `size`, each of whose samples stands for `across` by `down` of `lines`.
+
+    Those are rows, planes and columns, so that one product serves all planes in either direction.
+    """
+    height, planes, width = lines.shape
+    row_bands = _bands(height, down, size[1], _BAND_ROWS, gain)
+    column_bands = _bands(width, across, size[0], _BAND_COLUMNS, 1)
+    # A large picture becomes floats a band at a time, and its result a strip at a time.
+    if lines.size <= _MAX_FLOATS:
+        lines = lines.astype(np.float32, order="C")
+    elif planes > 1:
+        alone = np.split(lines, planes, axis=1)
+        return [_shrink_planes(one, size, across, down, gain)[0] for one in alone]
+    result = np.empty((size[1] * planes, size[0]), np.uint8)
     for first in range(0, len(row_bands), _STRIP_BANDS):
-        wide = _mix(row_bands[first : first + _STRIP_BANDS], plane, "C")
-        narrow = _mix(column_bands, wide.T, "F").T
-        strips.append(narrow.clip(0, 255, out=narrow).astype(np.uint8))
-    return np.concatenate(strips)
+        wide = _mix(row_bands[first : first + _STRIP_BANDS], lines.reshape(height, -1), "C")
+        narrow = _mix(column_bands, wide.reshape(-1, width).T, "F").T
+        result[first * _BAND_ROWS * planes :][: len(narrow)] = narrow.clip(0, 255, out=narrow)
+    return [np.ascontiguousarray(result[plane::planes]) for plane in range(planes)]
 
 
 def _mix(bands: list[_Band], lines: NDArray[Any], order: Literal["C", "F"]) -> _Floats:
@@ -83,13 +97,15 @@ def _mix(bands: list[_Band], lines: NDArray[Any], order: Literal["C", "F"]) -> _
     return np.rint(sums, out=sums)
 
 
-def _bands(length: int, scale: float, new_length: int, band_lines: int) -> list[_Band]:
+def _bands(length: int, scale: float, new_length: int, band_lines: int, gain: float) -> list[_Band]:
     # A dataset repeats a few hundred sizes. Long axes are not remembered, to bound the memory.
     make = _remembered_bands if length <= _MAX_REMEMBERED_LENGTH else _make_bands
-    return make(length, scale, new_length, band_lines)
+    return make(length, scale, new_length, band_lines, gain)
 
 
-def _make_bands(length: int, scale: float, new_length: int, band_lines: int) -> list[_Band]:
+def _make_bands(
+    length: int, scale: float, new_length: int, band_lines: int, gain: float
+) -> list[_Band]:
     """Return the weights for one axis, cut into bands that leave out most of the zeros."""
     sources, weights = _taps(length, scale, new_length)
     lines = np.arange(new_length)
@@ -97,7 +113,7 @@ def _make_bands(length: int, scale: float, new_length: int, band_lines: int) -> 
     offsets = sources - starts[lines // band_lines]
     span = int(offsets.max()) + 1
     matrix = np.zeros((new_length, span), np.float32)
-    matrix[lines, offsets] = weights
+    matrix[lines, offsets] = weights * gain
     return [
         (slice(start, start + span), matrix[first : first + band_lines, : length - start])
         for first, start in zip(count(0, band_lines), starts.tolist())
