@@ -21,7 +21,7 @@ from shardkit.format.manifest import Checksum, Shard
 from shardkit.reading.epoch import Epoch, window_records
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.state import Layout, State
-from shardkit.storage.base import Range
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.local import LocalStore
 from shardkit.text import format_size
 
@@ -41,8 +41,12 @@ class CountingStore(LocalStore):
         read = super().range_reader(name)
         return lambda start, length: self._counted(read(start, length))
 
-    def read_ranges(self, ranges: Iterable[Range], *, ahead: int = 64 << 20) -> Generator[bytes]:
-        yield from map(self._counted, super().read_ranges(ranges, ahead=ahead))
+    def read_excerpts(
+        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
+    ) -> Generator[Parts]:
+        asked = list(excerpts)
+        self.sizes += [excerpt.length for excerpt in asked]
+        return super().read_excerpts(asked, ahead=ahead)
 
     def _counted(self, data: bytes) -> bytes:
         self.sizes.append(len(data))
@@ -65,33 +69,19 @@ def timed(batches: Iterable[Any], size: int) -> float:
 
 
 def rate(split: shardkit.Split) -> Iterator[Row]:
-    """An epoch begins by taking memory for two windows from the kernel, a fixed cost that shows in
-    an epoch of under a second. The steady rate leaves those two out."""
-    state = State(seed=0, epoch=0, shuffle=True, window_bytes=WINDOW_BYTES)
-    epoch = Epoch(split._shards.entries, state, Layout(1, BATCH), pad=False)
-    steps = [len(window.numbers) // BATCH for window in epoch.windows(0)]
-
     def iterate() -> float:
         start = time.perf_counter()
         for _ in split:
             pass
         return len(split) / (time.perf_counter() - start)
 
-    def steady() -> float:
-        times = [time.perf_counter() for _ in split.loader(BATCH)]
-        # The third window is begun when the second is handed over.
-        return BATCH * sum(steps[2:]) / (times[-1] - times[steps[0]])
-
-    passes = {"plain": iterate, "whole epoch": lambda: timed(split.loader(BATCH), BATCH)}
-    found = rates(passes | ({"steady": steady} if len(steps) > 2 else {}), 9)
-    plain = found.pop("plain")
-    for name, records in found.items():
-        yield (
-            f"Shuffled loader, {name}",
-            f"{records:,.0f} records/s",
-            f"{plain:,.0f} for plain iteration",
-            f"{records / plain:.0%} (target 70%)",
-        )
+    found = rates({"plain": iterate, "loader": lambda: timed(split.loader(BATCH), BATCH)}, 9)
+    yield (
+        "Shuffled loader, a whole epoch",
+        f"{found['loader']:,.0f} records/s",
+        f"{found['plain']:,.0f} for plain iteration",
+        f"{found['loader'] / found['plain']:.0%} (target 70%)",
+    )
 
 
 def memory(split: shardkit.Split) -> Iterator[Row]:

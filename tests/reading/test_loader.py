@@ -266,13 +266,13 @@ def test_a_window_resumed_with_many_holes_takes_few_requests(heavy, gcs, monkeyp
 
 
 def test_resuming_at_any_step_reads_as_far_ahead_as_a_fresh_loop(train, monkeypatch):
-    asked, read_ranges = set(), train._store.read_ranges
+    asked, read = set(), train._store.read_excerpts
 
     def spy(ranges, ahead):
         asked.add(ahead)
-        return read_ranges(ranges, ahead=ahead)
+        return read(ranges, ahead=ahead)
 
-    monkeypatch.setattr(train._store, "read_ranges", spy)
+    monkeypatch.setattr(train._store, "read_excerpts", spy)
     loader = train.loader(4, memory=SMALL)
     for state in [loader.state_dict() for _ in loader]:
         loader.load_state_dict(state)

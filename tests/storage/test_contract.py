@@ -10,9 +10,11 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, NotFound, StorageError
 from shardkit.storage import Access, listing, open_store
+from shardkit.storage.excerpts import Excerpt
 from tests.support.stores import ODD_NAMES, listed, write
 
 
@@ -93,6 +95,38 @@ def test_a_range_is_short_only_at_the_end(store):
     assert [store.range_reader("file")(*span) for span in spans] == expected
     for ahead in (0, 60, 1 << 20):
         assert list(store.read_ranges([("file", *span) for span in spans], ahead=ahead)) == expected
+
+
+def excerpt(data, start, length, parts):
+    crcs = crc32c(data[:start]), crc32c(data[: start + length])
+    return Excerpt("file", start, length, *crcs, [at for at, _ in parts], [n for _, n in parts])
+
+
+# Few large parts are read in place on local disk; small or very many ones are sliced.
+@pytest.mark.parametrize(("count", "size"), [(1, 50_000), (9, 50_000), (9, 30), (600, 13_000)])
+@pytest.mark.parametrize("gap", [0, 17])
+def test_the_parts_of_an_excerpt_are_exact_or_suspect(store, count, size, gap):
+    parts = [(5 + gap + n * (size + gap), size) for n in range(count)]
+    end = sum(parts[-1]) + gap
+    parts += [(end, 0), (end, 1)]
+    data = random.Random(0).randbytes(end + 9)
+    asked, expected = excerpt(data, 5, end - 3, parts), [data[i : i + n] for i, n in parts]
+
+    def read(stored):
+        store.delete(["file"])
+        store.create("file", stored)
+        (found,) = store.read_excerpts([asked])
+        return found
+
+    found = read(data)
+    assert found == (expected, None)
+    assert {type(part) for part in found.contents} == {bytes}
+    assert [hash(part) for part in found.contents] == [hash(part) for part in expected]
+    for at in (5, parts[0][0] + 1, end - 1, end + 1):
+        flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        assert read(flipped).suspect == flipped[5 : end + 2]
+    for kept in (0, 20, end + 1):
+        assert read(data[:kept]).suspect == data[5:kept]
 
 
 def test_a_missing_range_fails_in_its_turn(store):

@@ -1,6 +1,6 @@
 """Bicubic shrinking with antialiasing, as small matrix products, which outrun Pillow's loops.
 
-Samples are whole numbers below 1,024 and weights multiples of 2^-13, so every sum is exact in float32.
+Samples are whole numbers below 1,024 and weights multiples of 2^-13, so float32 sums are exact.
 The result is therefore the same whatever order a machine's BLAS adds in.
 """
 

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -24,13 +24,25 @@ from shardkit.reading.cache import Cache
 from shardkit.reading.permutations import Numbers
 from shardkit.reading.record import Record
 from shardkit.storage import Store
-from shardkit.storage.base import REMOTE_READ_BYTES, Range
+from shardkit.storage.base import REMOTE_READ_BYTES
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.threads import map_ahead
 
 INDEX_CACHE_BYTES = 256 << 20
 OPEN_FILES = 64  # macOS allows a process 256 by default
 _FEW_KEYS = 64
 _LOCAL_BLOCK_BYTES = 2 << 20  # stays in the CPU's cache between the read and the copy
+
+
+class Places(Protocol):
+    """Columns that say where records lie in their shards."""
+
+    offset: memoryview
+    length: memoryview
+    image_offset: memoryview
+    image_length: memoryview
+    crc_before: memoryview
+    crc32c: memoryview
 
 
 class Index:
@@ -188,43 +200,58 @@ class Shards:
         """Yield each block's records, fetching up to `ahead` bytes early."""
         asked: deque[Block] = deque()
 
-        def ranges() -> Iterator[Range]:
+        def excerpts() -> Iterator[Excerpt]:
             for block in blocks:
                 asked.append(block)
-                yield self.name(block.rows.shard), block.rows.offset[block.start], block.nbytes
+                yield self._excerpt(block)
 
         try:
-            with closing(self.store.read_ranges(ranges(), ahead=ahead)) as chunks:
-                for data in chunks:
-                    yield self.parse(asked.popleft(), data)
+            with closing(self.store.read_excerpts(excerpts(), ahead=ahead)) as reads:
+                for parts in reads:
+                    yield self._records(asked.popleft(), parts)
         except NotFound as error:
             raise self.bad_record(asked[0].rows, asked[0].start, "is missing") from error
 
     def parse(self, block: Block, data: bytes) -> list[Record]:
         """Check and slice a block's bytes."""
+        return self._records(block, self._excerpt(block).cut(data))
+
+    def excerpt(self, shard: int, places: Places, first: int, stop: int) -> Excerpt:
+        """Ask for these rows' images and, if the dataset has meta columns, what follows each."""
+        rows, start, last = slice(first, stop), places.offset[first], stop - 1
+        offsets, sizes = places.image_offset[rows], places.image_length[rows]
+        if self.meta_types:
+            tails, ends = np.add(offsets, sizes), np.add(places.offset[rows], places.length[rows])
+            offsets = np.column_stack([offsets, tails]).ravel().data
+            sizes = np.column_stack([sizes, ends - FOOTER_BYTES - tails]).ravel().data
+        length = places.offset[last] + places.length[last] - start
+        crcs = places.crc_before[first], places.crc32c[last]
+        return Excerpt(self.name(shard), start, length, *crcs, offsets, sizes)
+
+    def images_and_meta(self, parts: Parts) -> tuple[list[bytes], list[dict[str, Any]]]:
+        """Return what `excerpt` asked for. The second list is empty without meta columns."""
+        contents = parts.contents
+        if not self.meta_types:
+            return contents, []
+        return contents[::2], [decode_meta(tail, self.meta_types) for tail in contents[1::2]]
+
+    def _excerpt(self, block: Block) -> Excerpt:
+        return self.excerpt(block.rows.shard, *block)
+
+    def _records(self, block: Block, parts: Parts) -> list[Record]:
+        if parts.suspect is not None:
+            raise self.bad_block(block, parts.suspect)
         index, first, stop = block
-        if not index.is_intact(first, stop, data):
-            raise self.bad_block(block, data)
-        rows, base, meta = slice(first, stop), index.offset[first], self.meta_types
-        records: list[Record] = []
-        for key, offset, length, start, size, label, width, height in zip(
-            index.keys_of(first, stop),
-            index.offset[rows],
-            index.length[rows],
-            index.image_offset[rows],
-            index.image_length[rows],
-            index.label[rows],
+        rows, (images, meta) = slice(first, stop), self.images_and_meta(parts)
+        labels = [None if label < 0 else label for label in index.label[rows]]
+        columns = (
+            images,
+            labels,
             index.width[rows],
             index.height[rows],
-            strict=True,
-        ):
-            start -= base
-            end, footer = start + size, offset + length - base - FOOTER_BYTES
-            columns = decode_meta(data[end:footer], meta) if meta else {}
-            records.append(
-                Record(key, data[start:end], None if label < 0 else label, width, height, columns)
-            )
-        return records
+            meta or [{} for _ in images],
+        )
+        return list(map(Record, index.keys_of(first, stop), *columns))
 
     def bad_block(self, block: Block, data: bytes) -> DamagedDataset:
         """Name the first record at fault in a block that is not intact."""

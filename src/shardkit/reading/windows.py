@@ -7,22 +7,20 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, pairwise
 from threading import Event
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from google_crc32c import extend
 
 from shardkit.errors import NotFound
-from shardkit.format.example import decode_meta
-from shardkit.format.frames import FOOTER_BYTES
 from shardkit.format.index import RECORD_COLUMNS
 from shardkit.reading.batch import Batch
 from shardkit.reading.cache import Cache
 from shardkit.reading.epoch import Window, mean_record_bytes
 from shardkit.reading.permutations import Numbers
 from shardkit.reading.shards import Index, Shards
-from shardkit.storage.base import Range
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.heap import release_freed_memory
 from shardkit.storage.threads import map_ahead, run_ahead
 
@@ -83,10 +81,10 @@ class _Reader:
         # This thread may get another arena than the last loop's, whose windows would then stay.
         release_freed_memory()
         asked, expected = _fork(map(self._locate, windows))
-        ranges = chain.from_iterable(map(self._ranges, asked))
+        excerpts = chain.from_iterable(map(self._excerpts, asked))
         batch_bytes = self._size * mean_record_bytes(self._shards.entries)  # the least window
         ahead = min(_MAX_AHEAD_BYTES, max(window_bytes, batch_bytes))
-        with closing(self._shards.store.read_ranges(ranges, ahead=ahead)) as reads:
+        with closing(self._shards.store.read_excerpts(excerpts, ahead=ahead)) as reads:
             for one in expected:
                 yield self._batches(one, reads)
 
@@ -95,7 +93,7 @@ class _Reader:
         keys, columns = self._look_up(numbers)
         return _Located(window, order, keys, columns, self._cut(columns))
 
-    def _batches(self, located: _Located, reads: Iterator[bytes]) -> list[Encoded]:
+    def _batches(self, located: _Located, reads: Iterator[Parts]) -> list[Encoded]:
         window, order, keys, columns, cuts = located
         images, meta = self._parse(columns, cuts, reads)
         if self.stopped.is_set():
@@ -149,42 +147,38 @@ class _Reader:
         apart |= np.diff(into_run // self._shards.block_bytes, prepend=0) != 0
         return [*np.flatnonzero(apart).tolist(), len(offset)]
 
-    def _ranges(self, located: _Located) -> Iterator[Range]:
-        shard, offset, length = (located.columns[n].data for n in ("shard", "offset", "length"))
+    def _excerpts(self, located: _Located) -> Iterator[Excerpt]:
+        places = SimpleNamespace(**{name: c.data for name, c in located.columns.items()})
         for a, b in pairwise(located.cuts):
-            yield self._shards.name(shard[a]), offset[a], offset[b - 1] + length[b - 1] - offset[a]
+            yield self._shards.excerpt(places.shard[a], places, a, b)
 
     def _parse(
-        self, columns: _Columns, cuts: list[int], reads: Iterator[bytes]
+        self, columns: _Columns, cuts: list[int], reads: Iterator[Parts]
     ) -> tuple[list[bytes], list[dict[str, Any]]]:
         """Return the records' images and, if the dataset has any, their meta columns."""
-        shards, types = self._shards, self._shards.meta_types
-        starts, image_starts = columns["offset"], columns["image_offset"]
-        ends, image_ends = starts + columns["length"], image_starts + columns["image_length"]
-        bases = np.repeat(starts[cuts[:-1]], np.diff(cuts))
-        start, end, image_start, image_end = (
-            (at - bases).data for at in (starts, ends, image_starts, image_ends)
-        )
-        before, after = columns["crc_before"].data, columns["crc32c"].data
         images: list[bytes] = []
         meta: list[dict[str, Any]] = []
         for a, b in pairwise(cuts):
             if self.stopped.is_set():
                 break
             try:
-                data = next(reads)
+                parts = next(reads)
             except NotFound as error:
-                raise shards.bad_record(*self._place(columns, a), "is missing") from error
-            # One checksum covers the read, but also its holes, whose damage harms no one.
-            if len(data) != end[b - 1] or extend(before[a], data) != after[b - 1]:
-                for n in range(a, b):
-                    if extend(before[n], data[start[n] : end[n]]) != after[n]:
-                        raise shards.bad_frame(*self._place(columns, n), len(data) - start[n])
-            images += [data[i:j] for i, j in zip(image_start[a:b], image_end[a:b], strict=True)]
-            if types:
-                tails = zip(image_end[a:b], end[a:b], strict=True)
-                meta += [decode_meta(data[i : j - FOOTER_BYTES], types) for i, j in tails]
+                raise self._shards.bad_record(*self._place(columns, a), "is missing") from error
+            if parts.suspect is not None:
+                self._check_each(columns, a, b, parts.suspect)
+            its_images, its_meta = self._shards.images_and_meta(parts)
+            images += its_images
+            meta += its_meta
         return images, meta
+
+    def _check_each(self, columns: _Columns, first: int, stop: int, data: bytes) -> None:
+        """One checksum covers a read, but also its holes, whose damage harms no one."""
+        for record in range(first, stop):
+            index, row = self._place(columns, record)
+            rest = memoryview(data)[index.offset[row] - columns["offset"][first] :]
+            if not index.is_intact(row, row + 1, rest[: index.length[row]]):
+                raise self._shards.bad_frame(index, row, len(rest))
 
     def _place(self, columns: _Columns, record: int) -> tuple[Index, int]:
         return self._index(int(columns["shard"][record])), int(columns["row"][record])

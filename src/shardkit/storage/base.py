@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardkit.storage.excerpts import Excerpt, Parts
+
 WORK = ".shardkit"
 REMOTE_READ_BYTES = 8 << 20  # large enough that a request's latency and price hardly count
 
@@ -93,6 +95,12 @@ class Store(ABC):
 
         A range is short only at its file's end. NotFound is raised in that range's turn.
         """
+
+    @abstractmethod
+    def read_excerpts(
+        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
+    ) -> Generator[Parts]:
+        """Like `read_ranges`, but check each range and yield the parts wanted of it."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:

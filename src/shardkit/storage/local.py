@@ -16,9 +16,10 @@ import xxhash
 
 from shardkit.errors import Conflict
 from shardkit.storage.base import WORK, Range, Stat, Store, Unavailable, Wanted
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.local_errors import ABSENT, storage_errors
 from shardkit.storage.local_fetch import fetch_files
-from shardkit.storage.local_ranges import OpenFile, read_ranges
+from shardkit.storage.local_ranges import OpenFile, read_excerpts, read_ranges
 from shardkit.storage.local_writer import BlockWriter
 
 if TYPE_CHECKING:
@@ -92,6 +93,11 @@ class LocalStore(Store):
 
     def read_ranges(self, ranges: Iterable[Range], *, ahead: int = 64 << 20) -> Generator[bytes]:
         return read_ranges(self.locate, ranges, ahead)
+
+    def read_excerpts(
+        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
+    ) -> Generator[Parts]:
+        return read_excerpts(self.locate, excerpts, ahead)
 
     def open(self, name: str) -> BinaryIO:
         with storage_errors(path := self.locate(name)):

@@ -9,11 +9,14 @@ from contextlib import closing, suppress
 from functools import lru_cache, partial
 from itertools import chain
 from operator import itemgetter
+from typing import TypeVar
 
 from shardkit.errors import StorageError
 from shardkit.storage.base import Range
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.heap import reuse_freed_memory
 from shardkit.storage.local_errors import as_storage_error, storage_errors
+from shardkit.storage.local_scatter import blanks_for, fill
 from shardkit.storage.threads import bundles, map_ahead
 
 _GROUP_BYTES = 16 << 20
@@ -48,27 +51,62 @@ class OpenFile:
             close(self.descriptor)
 
 
+Opener = Callable[[str], OpenFile]
+Asked = TypeVar("Asked", Range, Excerpt)
+R = TypeVar("R")
+
+
 def read_ranges(
     locate: Callable[[str], str], ranges: Iterable[Range], ahead: int
 ) -> Generator[bytes]:
-    """Two threads fill the page cache far ahead. One copies from it just ahead of the caller, who
+    def plan(opened: Opener, asked: Range) -> Callable[[], bytes]:
+        return lambda: opened(asked[0]).read(*asked[1:])
+
+    return _read_ahead(plan, locate, ranges, ahead)
+
+
+def read_excerpts(
+    locate: Callable[[str], str], excerpts: Iterable[Excerpt], ahead: int
+) -> Generator[Parts]:
+    # Blanks are made in the caller's thread, so that all come from one arena of the allocator.
+    def plan(opened: Opener, asked: Excerpt) -> Callable[[], Parts]:
+        return partial(_parts, opened, asked, blanks_for(asked))
+
+    return _read_ahead(plan, locate, excerpts, ahead)
+
+
+def _parts(opened: Opener, excerpt: Excerpt, blanks: list[bytes] | None) -> Parts:
+    file = opened(excerpt.name)
+    if blanks is not None and fill(file.descriptor, excerpt, blanks):
+        return Parts(blanks, None)
+    return excerpt.cut(file.read(excerpt.start, excerpt.length))
+
+
+def _read_ahead(
+    plan: Callable[[Opener, Asked], Callable[[], R]],
+    locate: Callable[[str], str],
+    asked: Iterable[Asked],
+    ahead: int,
+) -> Generator[R]:
+    """Two threads fill the page cache far ahead. Two copy from it just ahead of the caller, who
     then finds the bytes in the CPU's cache."""
     reuse_freed_memory()
     opened = lru_cache(maxsize=32)(lambda name: OpenFile(locate(name)))
     groups = map_ahead(
         partial(_prefetched, opened),
-        bundles(ranges, itemgetter(2), min(_GROUP_BYTES, ahead // 4), _GROUP_RANGES),
+        bundles(asked, itemgetter(2), min(_GROUP_BYTES, ahead // 4), _GROUP_RANGES),
         threads=2,
         budget=ahead,
         cost=lambda group: max(_bytes(group), _LONG_SPAN),
     )
     near = min(_COPIED_BYTES, ahead // 4)
+    runs = bundles(chain.from_iterable(groups), itemgetter(2), near // 8, _GROUP_RANGES)
     copies = map_ahead(
-        partial(_copied, opened),
-        bundles(chain.from_iterable(groups), itemgetter(2), near // 8, _GROUP_RANGES),
-        threads=1,
+        lambda run: _copied(run[1]),
+        ((_bytes(run), [plan(opened, one) for one in run]) for run in runs),
+        threads=2,
         budget=near,
-        cost=lambda run: max(_bytes(run), near // 8, 1),
+        cost=lambda run: max(run[0], near // 8, 1),
     )
     with closing(groups), closing(copies):
         for reads, fault in copies:
@@ -77,27 +115,25 @@ def read_ranges(
                 raise fault
 
 
-def _bytes(ranges: list[Range]) -> int:
-    return sum(length for _, _, length in ranges)
+def _bytes(ranges: list[Asked]) -> int:
+    return sum(one[2] for one in ranges)
 
 
-def _copied(
-    opened: Callable[[str], OpenFile], run: list[Range]
-) -> tuple[list[bytes], StorageError | None]:
-    """Return the ranges up to the first that fails, and its fault, to be raised in its turn."""
+def _copied(run: list[Callable[[], R]]) -> tuple[list[R], StorageError | None]:
+    """Return the reads up to the first that fails, and its fault, to be raised in its turn."""
     reads = []
     try:
-        for name, start, length in run:
-            reads.append(opened(name).read(start, length))
+        for read in run:
+            reads.append(read())
     except StorageError as fault:
         return reads, fault
     return reads, None
 
 
-def _spans(group: list[Range]) -> list[Range]:
+def _spans(group: list[Asked]) -> list[Range]:
     """Join ranges that follow each other in a file."""
     spans: list[Range] = []
-    for name, start, length in group:
+    for name, start, length in (one[:3] for one in group):
         if spans and spans[-1][0] == name and spans[-1][1] + spans[-1][2] == start:
             spans[-1] = name, spans[-1][1], spans[-1][2] + length
         else:
@@ -105,7 +141,7 @@ def _spans(group: list[Range]) -> list[Range]:
     return spans
 
 
-def _prefetched(opened: Callable[[str], OpenFile], group: list[Range]) -> list[Range]:
+def _prefetched(opened: Opener, group: list[Asked]) -> list[Asked]:
     if sys.platform == "linux":
         # Any fault is met again by the read itself, in its turn.
         with suppress(OSError, StorageError):

@@ -22,6 +22,7 @@ from shardkit.storage.cloud.downloads import (
 from shardkit.storage.cloud.file import RangedFile
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
 from shardkit.storage.cloud.uploads import upload
+from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.names import unescape_name
 from shardkit.storage.threads import map_ahead
 
@@ -95,10 +96,20 @@ class CloudStore(Store):
         return partial(read_range, self._bucket, self._root + name)
 
     def read_ranges(self, ranges: Iterable[Range], *, ahead: int = 64 << 20) -> Generator[bytes]:
+        return self._read_ahead(lambda _, data: data, ranges, ahead)
+
+    def read_excerpts(
+        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
+    ) -> Generator[Parts]:
+        return self._read_ahead(Excerpt.cut, excerpts, ahead)
+
+    def _read_ahead(
+        self, finish: Callable[[Any, bytes], T], spans: Iterable[Any], ahead: int
+    ) -> Generator[T]:
         self._bucket.sign_in()
         return map_ahead(
-            lambda span: read_range(self._bucket, self._root + span[0], span[1], span[2]),
-            ranges,
+            lambda span: finish(span, read_range(self._bucket, self._root + span[0], *span[1:3])),
+            spans,
             threads=_RANGE_THREADS,
             budget=ahead,
             cost=lambda span: max(span[2], ahead // _MOST_AHEAD, 1),
