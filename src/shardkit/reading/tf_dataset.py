@@ -25,6 +25,7 @@ from shardkit.reading.pieces import Pieces, find_pieces, read_examples
 from shardkit.reading.settings import Settings
 from shardkit.reading.shards import Shards
 from shardkit.reading.tf_decoding import decode_images
+from shardkit.storage.threads import available_cores
 
 tf = import_extra("tensorflow", "tensorflow")
 Dataset = tf.data.Dataset
@@ -32,7 +33,7 @@ Dataset = tf.data.Dataset
 _LABEL = "image/class/label"
 _PIECES_PER_WINDOW = 12  # fewer than its blocks, so that only joined blocks are cut
 _MAX_PIECE_BYTES = 12 << 20
-_READERS = 6
+_MAX_READERS = 6
 _LARGE_RECORD_BYTES = 32 << 10  # from here on, copying a record costs more than a stage
 _BUFFER_BYTES = 128 << 10
 _MISSING = {"string": "", "json": "", "int": -(1 << 63), "float": float("nan"), "bool": 0}
@@ -128,7 +129,7 @@ def _read_natively(
     listed = Dataset.from_tensor_slices((pieces.shard, pieces.offset, pieces.records, firsts))
     if seed is not None:
         listed = listed.shuffle(max(1, len(pieces.shard)), seed=seed)
-    return listed.map(read, _READERS)
+    return listed.map(read, min(_MAX_READERS, 2 * available_cores()))
 
 
 def _read_with_client(shards: Shards, pieces: Pieces, seed: int | None) -> Any:
