@@ -97,6 +97,15 @@ def test_a_range_is_short_only_at_the_end(store):
         assert list(store.read_ranges([("file", *span) for span in spans], ahead=ahead)) == expected
 
 
+@pytest.mark.parametrize("size", [0, 100, 2 << 20, (8 << 20) + 4097])
+def test_a_stream_ends_at_the_size_asked_for_or_at_the_end_of_the_file(store, size):
+    store.create("file", data := random.Random(0).randbytes(size))
+    for asked in (size // 2, size, size + 5000):
+        assert b"".join(map(bytes, store.stream("file", asked))) == data[:asked]
+    with pytest.raises(NotFound):
+        list(store.stream("nothing", 1))
+
+
 def excerpt(data, start, length, parts):
     crcs = crc32c(data[:start]), crc32c(data[: start + length])
     return Excerpt("file", start, length, *crcs, [at for at, _ in parts], [n for _, n in parts])

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -94,14 +95,15 @@ def test_a_commit_in_progress_is_no_damage(packed, source, monkeypatch, step):
 
 
 def test_a_disk_error_in_one_shard_does_not_hide_other_damage(packed, monkeypatch):
-    bad, pread = (packed / SHARD).stat().st_ino, os.pread
+    bad = (packed / SHARD).stat().st_ino
 
-    def failing(descriptor, *arguments):
+    def failing(read, descriptor, *arguments):
         if os.fstat(descriptor).st_ino == bad:
             raise OSError(errno.EIO, "Input/output error")
-        return pread(descriptor, *arguments)
+        return read(descriptor, *arguments)
 
-    monkeypatch.setattr(os, "pread", failing)
+    for name in ("pread", "readv"):
+        monkeypatch.setattr(os, name, partial(failing, getattr(os, name)))
     flip_bit(packed / "val-00000.tfrecord", 99)
     assert faults(packed) == {SHARD: "unreadable", "val-00000.tfrecord": "checksum"}
 

@@ -103,6 +103,13 @@ class Store(ABC):
         """Like `read_ranges`, but check each range and yield the parts wanted of it."""
 
     @abstractmethod
+    def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
+        """Yield up to `size` bytes in blocks, from storage itself where a cache can be avoided.
+
+        A block is valid until the next is taken. Raises NotFound.
+        """
+
+    @abstractmethod
     def open(self, name: str) -> BinaryIO:
         """Open a seekable file that reads only what is asked of it. Raises NotFound."""
 

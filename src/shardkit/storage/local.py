@@ -17,6 +17,7 @@ import xxhash
 from shardkit.errors import Conflict
 from shardkit.storage.base import WORK, Range, Stat, Store, Unavailable, Wanted
 from shardkit.storage.excerpts import Excerpt, Parts
+from shardkit.storage.local_direct import DirectFile
 from shardkit.storage.local_errors import ABSENT, storage_errors
 from shardkit.storage.local_fetch import fetch_files
 from shardkit.storage.local_ranges import OpenFile, read_excerpts, read_ranges
@@ -98,6 +99,12 @@ class LocalStore(Store):
         self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
     ) -> Generator[Parts]:
         return read_excerpts(self.locate, excerpts, ahead)
+
+    def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
+        with storage_errors(path := self.locate(name)), DirectFile(path, "r") as file:
+            while size and (block := file.read_block()[:size]):
+                size -= len(block)
+                yield block
 
     def open(self, name: str) -> BinaryIO:
         with storage_errors(path := self.locate(name)):

@@ -14,14 +14,10 @@ from shardkit.format import layout
 from shardkit.format.manifest import Checksum
 from shardkit.reading.shards import Block, Index, Shards
 from shardkit.storage import Stat, Store
-from shardkit.storage.base import REMOTE_READ_BYTES
 from shardkit.storage.heap import reuse_freed_memory
 from shardkit.text import counted, some
 
 KEYS_NAMED = 100
-
-_LOCAL_BLOCK_BYTES = 1 << 20  # stays in the CPU's cache between the read and the checksum
-_AHEAD_BYTES = 32 << 20
 
 Fault = tuple[str, str]
 """The `fault` of a Problem, and what to say after the file's name."""
@@ -48,15 +44,8 @@ def problem(name: str, fault: Fault, keys: Sequence[str] = (), records: int = 0)
 def checksum_of(store: Store, name: str, size: int) -> Checksum:
     """Read up to `size` bytes of a file in large blocks."""
     reuse_freed_memory()
-    block = REMOTE_READ_BYTES if store.remote else _LOCAL_BLOCK_BYTES
-    spans = ((start, min(block, size - start)) for start in range(0, size, block))
-    if store.remote:
-        blocks = store.read_ranges(((name, *span) for span in spans), ahead=_AHEAD_BYTES)
-    else:  # files are checked side by side, and the kernel reads ahead in each at half the CPU
-        read_range = store.range_reader(name)
-        blocks = (read_range(*span) for span in spans)
     read = crc = 0
-    with closing(blocks):
+    with closing(store.stream(name, size)) as blocks:
         for data in blocks:
             read, crc = read + len(data), extend(crc, data)
     return Checksum(read, crc)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from shardkit.errors import NotFound, UsageError
-from shardkit.storage.base import Access, Range, Stat, Store, Unavailable, Wanted
+from shardkit.storage.base import REMOTE_READ_BYTES, Access, Range, Stat, Store, Unavailable, Wanted
 from shardkit.storage.cloud.bucket import PAGE_SIZE, Bucket
 from shardkit.storage.cloud.downloads import (
     Download,
@@ -102,6 +102,11 @@ class CloudStore(Store):
         self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
     ) -> Generator[Parts]:
         return self._read_ahead(Excerpt.cut, excerpts, ahead)
+
+    def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
+        starts = range(0, size, REMOTE_READ_BYTES)
+        blocks = ((name, start, min(REMOTE_READ_BYTES, size - start)) for start in starts)
+        return self.read_ranges(blocks, ahead=4 * REMOTE_READ_BYTES)
 
     def _read_ahead(
         self, finish: Callable[[Any, bytes], T], spans: Iterable[Any], ahead: int

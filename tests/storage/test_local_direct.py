@@ -47,6 +47,17 @@ def test_it_may_take_the_flag_and_refuse_the_write(tmp_path, monkeypatch):
     assert written(tmp_path) == DATA
 
 
+def test_it_may_take_the_flag_and_refuse_the_read(tmp_path, monkeypatch):
+    def readv(descriptor, buffers, real=os.readv):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, [buffers[0][:1_000_001]])
+
+    (tmp_path / "file").write_bytes(DATA)
+    monkeypatch.setattr(os, "readv", readv)
+    assert b"".join(map(bytes, open_store(tmp_path, Access()).stream("file", SIZE))) == DATA
+
+
 def test_short_writes_are_continued(tmp_path, monkeypatch):
     write = os.write
     monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[:512_000]))
