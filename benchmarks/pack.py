@@ -5,6 +5,7 @@ python -m benchmarks.pack [--rounds 3] [--sets photos] [--only default tf-decode
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -24,10 +25,19 @@ TARGETS = [
 ]
 
 
+def _disk(size: int) -> measure.Run:
+    with measure.scratch() as folder:
+        os.sync()
+        return measure.call("peers.plain_write", "write", folder, size)
+
+
 def compare(name: str, packers: Sequence[str], rounds: int, once: Collection[str]) -> None:
     files, size = sets.extent(name)
     entered = {p: partial(pack_once, p, name) for p in packers if name in PACKERS[p].sets}
-    runs = measure.alternate(f"pack {name}", entered, rounds, once)
+    runs = measure.alternate(
+        f"pack {name}", {**entered, "disk": partial(_disk, size)}, rounds, once
+    )
+    disk = runs.pop("disk", None)
 
     title = f"Pack {name}: {files:,} files, {format_size(size)}"
     tables.heading(title, "packer", "checks", "syncs", "images/s", *tables.COST)
@@ -35,6 +45,8 @@ def compare(name: str, packers: Sequence[str], rounds: int, once: Collection[str
         packer, rate = PACKERS[key], f"{files / measure.median(its):,.0f}"
         syncs = "yes" if packer.syncs else "no"
         tables.row(packer.title, packer.checks, syncs, rate, *tables.cost(its))
+    if disk:
+        tables.row("The disk alone, loop only", "nothing", "yes", "", *tables.cost(disk))
 
     tables.heading(f"Pack {name}: speed against the targets", *tables.TARGET)
     for ours, peer, target, names in TARGETS:

@@ -24,8 +24,9 @@ from shardkit.bench.settings import Side
 from shardkit.errors import NotFound, ShardkitError
 from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Manifest
+from shardkit.reading.index import Index
 from shardkit.reading.key_tables import key_batches
-from shardkit.reading.shards import Index, Shards
+from shardkit.reading.shards import Shards
 from shardkit.storage import Store, is_remote
 from shardkit.storage.threads import map_ahead
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import shlex
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +17,10 @@ from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format import layout
 from shardkit.format.example import decode_meta
 from shardkit.format.frames import FOOTER_BYTES
-from shardkit.format.index import RECORD_COLUMNS, decode_index, max_index_bytes
+from shardkit.format.index import decode_index, max_index_bytes
 from shardkit.format.manifest import Manifest
 from shardkit.reading.cache import Cache
+from shardkit.reading.index import Block, Index, Places
 from shardkit.reading.permutations import Numbers
 from shardkit.reading.record import Record
 from shardkit.storage import Store
@@ -30,84 +30,7 @@ from shardkit.storage.threads import map_ahead
 
 INDEX_CACHE_BYTES = 256 << 20
 OPEN_FILES = 64  # macOS allows a process 256 by default
-_FEW_KEYS = 64
 _LOCAL_BLOCK_BYTES = 2 << 20  # stays in the CPU's cache between the read and the copy
-
-
-class Places(Protocol):
-    """Columns that say where records lie in their shards."""
-
-    offset: memoryview
-    length: memoryview
-    image_offset: memoryview
-    image_length: memoryview
-    crc_before: memoryview
-    crc32c: memoryview
-
-
-class Index:
-    """The columns that locate a shard's records. Number columns are memoryviews, whose items
-    come out several times faster than NumPy's."""
-
-    def __init__(self, shard: int, table: pa.Table) -> None:
-        self.shard = shard
-        self.nbytes: int = table.nbytes
-        self.keys = table["key"].chunk(0)
-        (
-            self.label,
-            self.offset,
-            self.length,
-            self.image_offset,
-            self.image_length,
-            self.width,
-            self.height,
-            self.crc32c,
-        ) = (memoryview(table[name].to_numpy()) for name in RECORD_COLUMNS[1:])
-        self.crc_before = np.append(np.uint32(0), self.crc32c[:-1]).data
-        _, ends, text = self.keys.buffers()
-        self._key_ends = np.frombuffer(ends, np.int32, len(self.keys) + 1).data
-        self._key_text = memoryview(text)
-
-    def __len__(self) -> int:
-        return len(self.offset)
-
-    def key(self, row: int) -> str:
-        return str(self._key_text[self._key_ends[row] : self._key_ends[row + 1]], "utf-8")
-
-    def keys_of(self, start: int, stop: int) -> Iterable[str]:
-        if stop - start < _FEW_KEYS:  # Arrow is faster by the key, but has to win the GIL back
-            return map(self.key, range(start, stop))
-        keys: list[str] = self.keys[start:stop].to_numpy(zero_copy_only=False).tolist()
-        return keys
-
-    def is_intact(self, start: int, stop: int, data: bytes | memoryview) -> bool:
-        """Whether `data` is these rows' frames. Checksums run on, so one call checks them all."""
-        last = stop - 1
-        return (
-            len(data) == self.offset[last] + self.length[last] - self.offset[start]
-            and extend(self.crc_before[start], data) == self.crc32c[last]
-        )
-
-    def blocks(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-        """Cut rows into runs of about `size` bytes."""
-        offsets = self.offset[:stop]
-        while start < len(offsets):
-            end = bisect_left(offsets, offsets[start] + size, start)
-            yield Block(self, start, end)
-            start = end
-
-
-class Block(NamedTuple):
-    """Consecutive records of one shard: one read."""
-
-    rows: Index
-    start: int
-    stop: int
-
-    @property
-    def nbytes(self) -> int:
-        rows, start, stop = self
-        return rows.offset[stop - 1] + rows.length[stop - 1] - rows.offset[start]
 
 
 class Shards:

@@ -18,8 +18,9 @@ from shardkit.format.index import RECORD_COLUMNS
 from shardkit.reading.batch import Batch
 from shardkit.reading.cache import Cache
 from shardkit.reading.epoch import Window, mean_record_bytes
+from shardkit.reading.index import Index
 from shardkit.reading.permutations import Numbers
-from shardkit.reading.shards import Index, Shards
+from shardkit.reading.shards import Shards
 from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.heap import release_freed_memory
 from shardkit.storage.threads import map_ahead, run_ahead

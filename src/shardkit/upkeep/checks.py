@@ -12,7 +12,8 @@ from google_crc32c import extend
 from shardkit.errors import DamagedDataset, NotFound, StorageError
 from shardkit.format import layout
 from shardkit.format.manifest import Checksum
-from shardkit.reading.shards import Block, Index, Shards
+from shardkit.reading.index import Block, Index
+from shardkit.reading.shards import Shards
 from shardkit.storage import Stat, Store
 from shardkit.storage.heap import reuse_freed_memory
 from shardkit.text import counted, some

@@ -13,7 +13,8 @@ import pyarrow as pa
 from shardkit import images
 from shardkit.errors import StorageError
 from shardkit.format import example, frames
-from shardkit.reading.shards import Index, Shards
+from shardkit.reading.index import Index
+from shardkit.reading.shards import Shards
 from shardkit.storage import Unavailable
 from shardkit.text import counted, some
 from shardkit.upkeep.checks import stored_frames

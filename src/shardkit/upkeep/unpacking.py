@@ -14,9 +14,10 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.manifest import Manifest
 from shardkit.packing.job import Location
 from shardkit.progress import Progress, reporting
+from shardkit.reading.index import Block, Index
 from shardkit.reading.key_tables import KeyFinder
 from shardkit.reading.manifests import load_manifest
-from shardkit.reading.shards import Block, Index, Shards
+from shardkit.reading.shards import Shards
 from shardkit.storage import Access, Store, canonical, is_remote, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some

@@ -12,7 +12,7 @@ from PIL import Image
 
 from shardkit.bench.sample import Part, Sample
 from shardkit.bench.settings import BATCH_SIZE, Case, Side
-from shardkit.reading.shards import Block
+from shardkit.reading.index import Block
 
 _TASKS_A_WORKER = 8  # so that workers end together
 _SMALLEST_READ = 1 << 20
