@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import shardkit
+from shardkit.cli.app import app
 from shardkit.cli.summaries import show_summary
 from shardkit.packing.summary import Summary
 from shardkit.progress import reporting
@@ -21,6 +23,34 @@ def test_pack_and_info_print_one_json_document(source, dest):
     assert "Packing: 9 images" in packed.stderr
     assert json.loads(cli("info", dest, "--json").stdout)["classes"] == ["cat", "dog", "owl"]
     assert "is up to date" in cli("pack", source, dest).stdout
+
+
+@pytest.mark.parametrize("name", app.commands)
+def test_an_option_needs_its_value_which_may_begin_with_a_dash(name):
+    command = app.commands[name]
+    paths = ["a", "b"][: 2 if name in ("pack", "unpack") else 1]
+    assert command.make_context(name, [*paths, "--json"]).params["json"] is True
+    for option in command.params:
+        if option.param_type_name == "option" and not option.is_flag:
+            missing = CliRunner().invoke(app, [name, *paths, option.opts[0]])
+            assert (missing.exit_code, "requires an argument" in missing.output) == (2, True)
+            given = command.make_context(name, [*paths, option.opts[0], "-1"]).params
+            assert given[option.name] in ("-1", -1, ("-1",))
+
+
+@pytest.mark.parametrize("closed", [[1], [2], [0, 1, 2]])
+def test_a_pack_needs_no_standard_stream(source, dest, closed):
+    write_tree(source, class_names(9))
+    closing = " ".join(f"{descriptor}>&-" for descriptor in closed)
+    program = [sys.executable, "-m", "shardkit", "pack", source, dest]
+    assert subprocess.call(["sh", "-c", f'exec "$@" {closing}', "sh", *program]) == 0
+    assert shardkit.verify(dest).records == 9
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(source, dest):
+    write_tree(source, ["猫/1.jpg", "dog/2.jpg"])
+    packed = cli("pack", source, dest, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (packed.returncode, r"dog, \u732b" in packed.stdout) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,24 @@ def test_shrinking_agrees_with_pillows_bicubic_filter(data, height, width, chann
         assert np.abs(plane.astype(int) - np.asarray(expected)).max() <= 2
 
 
+@pytest.mark.parametrize("side", [64, 65])
+@pytest.mark.parametrize("edge", [np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1]])
+def test_a_line_at_any_edge_keeps_its_colour(side, edge):
+    pixels = np.full((side, side, 3), 100, np.uint8)
+    pixels[edge] = 100, 200, 0
+    _, blue, red = shrink(pixels, (62, 62), (side, side), halve_chroma=True)
+    assert blue[edge].min() > 135
+    assert red[edge].max() < 65
+    assert (blue[5:-5, 5:-5] == 100).all()
+
+
+def test_an_extreme_shrink_gives_no_line_more_than_its_share():
+    for row in range(1490, 1510):
+        pixels = np.full((3000, 1, 1), 100, np.uint8)
+        pixels[row] = 255
+        assert shrink(pixels, (1, 1), (1, 3000), halve_chroma=False)[0].item() == 100
+
+
 @pytest.mark.parametrize("name", ["ok_444", "ok_progressive", "ok_grey", "ok_rgb_colourspace"])
 @pytest.mark.parametrize(("resize", "size"), [(119, (159, 119)), (60, (80, 60)), (35, (47, 35))])
 def test_the_shorter_side_is_brought_down_and_the_picture_stays(files, name, resize, size, silence):

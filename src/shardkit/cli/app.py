@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -40,6 +41,9 @@ def app() -> None:
 
 
 def main() -> None:
+    _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The command runs in a thread, so that a signal is answered at once, even inside a long sort.
     # Ending abruptly is safe: every stage can be killed, and workers follow their parent.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -53,6 +57,14 @@ def main() -> None:
     code = status.result()
     gc.freeze()  # or the interpreter would search all that was loaded for garbage before it ends
     sys.exit(code)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise a pipe or a shard would get a standard stream's descriptor, and its output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 def _run(status: Future[int | str | None]) -> None:

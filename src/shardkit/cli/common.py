@@ -21,9 +21,9 @@ JSON = click.option("--json", is_flag=True, help="Print one JSON document on std
 
 def grouped(heading: str, flag: str, metavar: str | None, text: str) -> Decorator:
     """Add an option that takes text, or without `metavar` a switch."""
-    return click.option(
-        flag, cls=GroupedOption, heading=heading, metavar=metavar, is_flag=not metavar, help=text
-    )
+    # Not `is_flag=False`, by which Click would let the value be left out.
+    kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+    return click.option(flag, cls=GroupedOption, heading=heading, help=text, **kind)
 
 
 def cloud_options(function: Callable[..., None]) -> Callable[..., None]:

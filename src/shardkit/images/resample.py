@@ -54,10 +54,14 @@ def shrink(
 
 def _chroma_sums(pixels: Pixels) -> NDArray[np.uint16]:
     """Add up squares of four, as an encoder of 4:2:0 does, which leaves a quarter to filter."""
-    sums = pixels[:-1:2].astype(np.uint16)
-    sums += pixels[1::2]
+    pairs = pixels[::2].astype(np.uint16)
+    pairs[: len(pixels) // 2] += pixels[1::2]
+    pairs[len(pixels) // 2 :] *= 2  # a last row or column without a partner counts twice
     # Adding every neighbour is faster than picking every other one first.
-    return (sums[:, :-1] + sums[:, 1:])[:, ::2, 1:].transpose(0, 2, 1)
+    squares = np.empty_like(pairs)
+    np.add(pairs[:, :-1], pairs[:, 1:], out=squares[:, :-1])
+    squares[:, -1] = 2 * pairs[:, -1]
+    return squares[:, ::2, 1:].transpose(0, 2, 1)
 
 
 def _shrink_planes(
@@ -130,9 +134,9 @@ def _taps(length: int, scale: float, new_length: int) -> tuple[NDArray[Any], NDA
     centres = (np.arange(new_length) + 0.5) * scale - 0.5
     sources = np.ceil(centres - 2 * stretch).clip(0, length - taps) + np.arange(taps)[:, None]
     weights = _cubic(np.abs(sources - centres) / stretch)
-    steps = np.rint(weights * (_WEIGHT_STEPS / weights.sum(axis=0)))
-    # What rounding lost goes to the middle tap, so that a flat colour stays exactly as it is.
-    steps[taps // 2] += _WEIGHT_STEPS - steps.sum(axis=0)
+    # Rounding the running sum spreads the error, and leaves a flat colour exactly as it is.
+    running = weights.cumsum(axis=0)
+    steps = np.diff(np.rint(running / running[-1] * _WEIGHT_STEPS), axis=0, prepend=0)
     return sources.astype(np.intp), (steps / _WEIGHT_STEPS).astype(np.float32)
 
 

@@ -15,7 +15,6 @@ from shardkit.format.manifest import Checksum
 from shardkit.reading.index import Block, Index
 from shardkit.reading.shards import Shards
 from shardkit.storage import Stat, Store
-from shardkit.storage.heap import reuse_freed_memory
 from shardkit.text import counted, some
 
 KEYS_NAMED = 100
@@ -44,7 +43,6 @@ def problem(name: str, fault: Fault, keys: Sequence[str] = (), records: int = 0)
 
 def checksum_of(store: Store, name: str, size: int) -> Checksum:
     """Read up to `size` bytes of a file in large blocks."""
-    reuse_freed_memory()
     read = crc = 0
     with closing(store.stream(name, size)) as blocks:
         for data in blocks:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from multiprocessing.context import ForkProcess
 
+_STOPS = {signal.SIGINT, signal.SIGTERM}
+
 _allowed = False
 
 
@@ -30,12 +32,18 @@ class Forked(ForkProcess):
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__()
         self._work = work
-        self.start()
+        # Until it has dropped our handlers, the child must not answer a Ctrl-C as if it were us.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        try:
+            self.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def run(self) -> None:
         os.setpgid(0, 0)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOPS:
             signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         self._work()
 

@@ -23,6 +23,7 @@ from shardkit.storage.cloud.file import RangedFile
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
 from shardkit.storage.cloud.uploads import upload
 from shardkit.storage.excerpts import Excerpt, Parts
+from shardkit.storage.heap import reuse_freed_memory
 from shardkit.storage.names import unescape_name
 from shardkit.storage.threads import map_ahead
 
@@ -104,6 +105,7 @@ class CloudStore(Store):
         return self._read_ahead(Excerpt.cut, excerpts, ahead)
 
     def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
+        reuse_freed_memory()
         starts = range(0, size, REMOTE_READ_BYTES)
         blocks = ((name, start, min(REMOTE_READ_BYTES, size - start)) for start in starts)
         return self.read_ranges(blocks, ahead=4 * REMOTE_READ_BYTES)
