@@ -148,7 +148,7 @@ def tensorflow(split: shardkit.Split) -> Iterator[Row]:
     tunings = [(16, 1, 256 << 10), (8, 64, 1 << 20), (4, 16, 0), (4, 256, 256 << 10)]
     best = max((by_hand(*tuning) for tuning in tunings), key=lambda run: max(run(), run()))
     ours = split.to_tf_dataset(BATCH)
-    found = rates({"hand": best, "ours": lambda: timed(ours, BATCH)}, 5)
+    found = rates({"hand": best, "ours": lambda: timed(ours, BATCH)}, 15)
     yield (
         "`to_tf_dataset`",
         f"{found['ours']:,.0f} records/s",
