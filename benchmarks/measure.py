@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import re
 import resource
 import shlex
@@ -139,12 +140,20 @@ def call(module: str, function: str, *arguments: object, peer: str | None = None
 
 
 def alternate(
-    title: str, contenders: Mapping[str, Callable[[], Run]], rounds: int, once: Collection[str] = ()
+    title: str,
+    contenders: Mapping[str, Callable[[], Run]],
+    rounds: int,
+    once: Collection[str] = (),
+    *,
+    shuffle: bool = False,
 ) -> dict[str, list[Run]]:
     """Run the contenders in turn, round after round. One that fails is reported and dropped."""
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for number in range(1, rounds + 1):
-        for name in [name for name in runs if number == 1 or name not in once]:
+        order = [name for name in runs if number == 1 or name not in once]
+        if shuffle:
+            random.Random(number).shuffle(order)
+        for name in order:
             earlier = runs[name]
             with reporting_failure(f"{title}, {name}"):
                 earlier.append(contenders[name]())

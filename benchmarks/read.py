@@ -90,7 +90,9 @@ def cold(name: str, rounds: int, readers: Collection[str]) -> None:
         return run
 
     title = f"Read {name}, cold"
-    runs = measure.alternate(title, {k: partial(read, *how) for k, how in _COLD.items()}, rounds)
+    entered = {work: partial(read, *how) for work, how in _COLD.items()}
+    # In a virtual machine, the cost of filling the page cache depends on what ran just before.
+    runs = measure.alternate(title, entered, rounds, shuffle=True)
     times = {work: measure.median(its) for work, its in runs.items()}
     limit = min((times[work] for work in _PLAIN if work in times), default=float("nan"))
     tables.heading(title, "work", "rate", "of a plain read", *tables.COST)

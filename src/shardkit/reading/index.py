@@ -53,7 +53,7 @@ class Index:
         return len(self.offset)
 
     def key(self, row: int) -> str:
-        return str(self._key_text[self._key_ends[row] : self._key_ends[row + 1]], "utf-8")
+        return self._key_text[self._key_ends[row] : self._key_ends[row + 1]].tobytes().decode()
 
     def keys_of(self, start: int, stop: int) -> Iterable[str]:
         if stop - start < _FEW_KEYS:  # Arrow is faster by the key, but has to win the GIL back

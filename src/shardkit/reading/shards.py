@@ -89,7 +89,8 @@ class Shards:
 
     def record(self, shard: int, row: int) -> Record:
         """Fetch one record with one read."""
-        index = self.index(shard)
+        if (index := self._indexes.get(shard)) is None:  # on a hit, one call less
+            index = self.index(shard)
         offset = index.offset[row]
         try:
             read = self._readers.get(shard) or self._readers.add(
