@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -48,6 +48,12 @@ class WriteTask:
     max_skipped: str | None
 
 
+class _Judging(NamedTuple):
+    judge: Judge
+    threads: int = 1
+    delegate: Delegate | None = None
+
+
 class Receipt(NamedTuple):
     """The attempt that won a task, whose files are `stem` + each suffix."""
 
@@ -87,8 +93,8 @@ def write_shard(
     name = receipt_name(task.plan, task.number)
     if (stored := journal.find(name)) is None:
         try:
-            spread = _spread(plan.tasks[task.number], threads, delegate)
-            stem, built = _attempt(journal, plan, task, tick, judge=judge, **spread)
+            judging = _spread(plan.tasks[task.number], _Judging(judge, threads, delegate))
+            stem, built = _attempt(journal, plan, task, judging, tick)
             stored = journal.settle(name, Receipt(stem, built).encode())
         except (StorageError, OSError):
             if not journal.decision(task.plan):  # otherwise its files went from under it
@@ -103,17 +109,17 @@ def write_shard(
     return receipt
 
 
-def _spread(task: Task, threads: int, delegate: Delegate | None) -> dict[str, Any]:
+def _spread(task: Task, offered: _Judging) -> _Judging:
     """Choose how to use spare cores. On small images, threads are slower than none."""
     if task.bytes >= _SMALL_IMAGE_BYTES * task.records:
-        return {"threads": threads}
-    if delegate and task.records >= _WORTH_PROCESSES:
-        return {"threads": threads, "delegate": delegate}
-    return {}
+        return _Judging(offered.judge, offered.threads)
+    if offered.delegate and task.records >= _WORTH_PROCESSES:
+        return offered
+    return _Judging(offered.judge)
 
 
 def _attempt(
-    journal: Journal, plan: Plan, task: WriteTask, tick: Callable[[int], None], **how: Any
+    journal: Journal, plan: Plan, task: WriteTask, judging: _Judging, tick: Callable[[int], None]
 ) -> Receipt:
     """Write the shard under a new name, and again from the start if its upload is dropped."""
     tries = done = 0
@@ -126,20 +132,37 @@ def _attempt(
     while True:
         stem = f"{folder_of(task.plan)}/attempts/{task.number:06d}-{unique()}"
         try:
-            return Receipt(stem, _build(journal, plan, task, stem, tick=counted, **how))
+            return Receipt(stem, _build(journal, plan, task, stem, judging, counted))
         except UploadLost:
             if (tries := tries + 1) == _UPLOAD_TRIES:
                 raise
             counted(-done)
 
 
-def _build(journal: Journal, plan: Plan, task: WriteTask, stem: str, **how: Any) -> Built:
+def _build(
+    journal: Journal,
+    plan: Plan,
+    task: WriteTask,
+    stem: str,
+    judging: _Judging,
+    tick: Callable[[int], None],
+) -> Built:
     if changes := settings.differences(plan.codecs, settings.codecs()):
         raise ShardkitError(f"This worker's versions are not the plan's: {'; '.join(changes)}.")
     rules = settings.image_rules(plan.options)
     recipe = Recipe(plan.root, task.access, rules, plan.classes, plan.meta)
     rows = _planned_rows(journal, plan, task)
-    built = build_shard(journal.store, stem, rows, recipe, **how)
+    judge, threads, delegate = judging
+    built = build_shard(
+        journal.store,
+        stem,
+        rows,
+        recipe,
+        threads=threads,
+        judge=judge,
+        delegate=delegate,
+        tick=tick,
+    )
     # A source that is not mounted must not leave receipts that say its images are gone.
     lost = [skip for skip in built.skips if skip.reason in ("missing", "changed", "unreadable")]
     try:
