@@ -1,6 +1,7 @@
 """Running again, appending and repacking."""
 
 import os
+import random
 import shutil
 
 import pytest
@@ -366,3 +367,28 @@ def test_a_repack_can_drop_a_class(dest, files, tmp_path):
     summary = inline.pack(dest, new, exclude=tmp_path / "drop", classes=["cat", "owl"])
     assert (summary.packed, summary.classes) == (8, ["cat", "owl"])
     assert all(key.startswith(name) for key, name in inline.contents(new)["train"].items())
+
+
+def test_an_earlier_version_does_not_gain_later_meta_columns(source, dest):
+    write_tree(source, ["1.jpg", "2.jpg"])
+    (source / "one.csv").write_text("path,label,zoom\n1.jpg,cat,2\n")
+    (source / "two.csv").write_text("path,label,age,zoom\n2.jpg,cat,7,3\n")
+    inline.pack(source / "one.csv", dest)
+    inline.pack(source / "two.csv", dest, append=True)
+    first = shardkit.open_dataset(dest, version=1)
+    assert (first.meta_types, first["train"][0].meta) == ({"zoom": "int"}, {"zoom": 2})
+    assert shardkit.open_dataset(dest).meta_types == {"zoom": "int", "age": "int"}
+
+
+def test_the_longest_group_can_be_read_and_a_longer_one_is_refused(source, dest):
+    names = write_tree(source, [f"{n}.jpg" for n in range(12)])
+
+    def pack(size):
+        rows = (f"{name},{random.Random(name).randbytes(size // 2).hex()}" for name in names)
+        (source / "list.csv").write_text("\n".join(["path,site", *rows]))
+        inline.pack(source / "list.csv", dest, group_column="site", split="train=1")
+
+    with pytest.raises(shardkit.UsageError, match="longer than 20,000 bytes"):
+        pack(20_002)
+    pack(20_000)
+    assert shardkit.verify(dest).ok

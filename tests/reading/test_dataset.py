@@ -12,6 +12,7 @@ import pytest
 
 import shardkit
 from shardkit.format import keys
+from shardkit.format.manifest import Manifest, seal
 from shardkit.reading import shards
 from tests.support import inline
 from tests.support.sources import class_names, flip_bit, write_tree
@@ -27,8 +28,9 @@ def files(source, dest, monkeypatch):
 
 def edit_manifest(dest, change):
     document = json.loads((dest / "manifest.json").read_text())
+    del document["checksum"]
     change(document)
-    (dest / "manifest.json").write_text(json.dumps(document, indent=1))
+    (dest / "manifest.json").write_bytes(seal(document))
 
 
 def test_iteration_position_and_key_agree(dest, files, tmp_path):
@@ -105,7 +107,7 @@ def test_damage_is_named_with_the_way_on(dest, files, name, damage, message):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda m: m["classes"].reverse(),
+        lambda m: m["commits"][0]["keys"]["footer"].update(bytes=10**9),
         lambda m: m["splits"]["train"].pop(),
         lambda m: m["splits"]["train"][0].update(name="../../etc/passwd"),
         lambda m: m["splits"].update({"../up": m["splits"].pop("train")}),
@@ -116,7 +118,7 @@ def test_damage_is_named_with_the_way_on(dest, files, name, damage, message):
         lambda m: m.clear(),
     ],
 )
-def test_a_damaged_or_absurd_manifest_is_refused(dest, files, change):
+def test_an_absurd_manifest_is_refused_even_with_a_right_checksum(dest, files, change):
     edit_manifest(dest, change)
     with pytest.raises(shardkit.DamagedDataset):
         shardkit.open_dataset(dest)["train"][0]
@@ -136,6 +138,21 @@ def test_an_absurd_index_is_refused_even_with_a_right_checksum(dest, files, colu
     with pytest.raises(shardkit.DamagedDataset, match=r"do not fit|has no class|do not end"):
         shardkit.open_dataset(dest)["train"][0]
     assert not shardkit.verify(dest).ok
+
+
+def test_no_flipped_bit_changes_what_a_manifest_says(dest, files):
+    data = (dest / "manifest.json").read_bytes()
+    head, _, tail = data.rpartition(b',"checksum":')
+    assert int(tail.removesuffix(b"}\n")) == google_crc32c.value(head)
+    for at, byte in enumerate(data.rstrip()):
+        with pytest.raises(shardkit.ShardkitError):
+            Manifest.decode(data[:at] + bytes([byte ^ 1 << at % 7]) + data[at + 1 :], "")
+
+
+def test_a_manifest_that_an_editor_has_indented_opens(dest, files):
+    path = dest / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), newline="\r\n")
+    assert shardkit.verify(dest).ok
 
 
 def test_a_newer_format_is_refused_by_name(dest, files):

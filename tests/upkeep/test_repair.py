@@ -61,12 +61,12 @@ def test_the_manifest_and_key_tables_bring_back_all_else_with_one_scan_a_commit(
 ):
     write_tree(source, [f"train/elk/{n}.jpg" for n in range(4)])
     pack(source, packed, append=True, seed=1, num_shards=2)
-    before, scans, scan = snapshot(packed), [], origins.key_batches
-    monkeypatch.setattr(origins, "key_batches", lambda *a: scans.append(a[1]) or scan(*a))
+    before, scans, scan = snapshot(packed), [], origins.commit_keys
+    monkeypatch.setattr(origins, "commit_keys", lambda *a: scans.append(a[1].version) or scan(*a))
     remove(packed, "*.tfrecord", "index/*", "*.txt", "*.jsonl", "[df]*.json")
     assert shardkit.repair(packed).ok
     assert snapshot(packed) == before
-    assert scans == [KEYS, "keys/00002.parquet"]
+    assert scans == [1, 2]
 
 
 def test_more_rows_than_fit_in_memory_are_repaired_in_batches(packed, monkeypatch):

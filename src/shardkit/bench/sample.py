@@ -22,10 +22,9 @@ from shardkit.bench.machine import memory_bytes
 from shardkit.bench.originals import NAME_THE_SOURCE, File, Originals, main_commits
 from shardkit.bench.settings import Side
 from shardkit.errors import NotFound, ShardkitError
-from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Manifest
 from shardkit.reading.index import Index
-from shardkit.reading.key_tables import key_batches
+from shardkit.reading.key_tables import commit_keys
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store, is_remote
 from shardkit.storage.threads import map_ahead
@@ -156,7 +155,7 @@ class Sample:
             return {}
         sizes: dict[str, int] = {}
         columns = ["key", "split", "size", "shard"]
-        groups = key_batches(self.target.store, keys_name(commit.version), columns)
+        groups = commit_keys(self.target.store, commit, columns)
         for group in islice(groups, _KEY_GROUPS):
             ours = pc.and_(pc.equal(group["split"], self.target.split), group["shard"].is_valid())
             rows = group.filter(ours)

@@ -38,13 +38,15 @@ PARQUET_OPTIONS: dict[str, Any] = {
     "write_statistics": False,
 }
 
+MAX_GROUP_BYTES = 20_000  # above the longest path with every byte escaped
+
 # What finding and checking a record takes.
 RECORD_COLUMNS = SCHEMA.names[:9]
 
 
 def max_index_bytes(records: int) -> int:
     """Return more than any real index takes, to refuse an absurd one unread."""
-    return 100_000 + 20_000 * records
+    return 100_000 + 50_000 * records  # room for the longest key and group
 
 
 def idx_lines(index: pa.Table) -> bytes:

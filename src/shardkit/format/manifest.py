@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from google_crc32c import value as crc32c
@@ -31,6 +32,16 @@ class Shard(NamedTuple):
     idx: Checksum
 
 
+class KeyTable(NamedTuple):
+    """A lookup reads only the footer and one row group, whose pages carry their own checksums."""
+
+    whole: Checksum
+    footer: Checksum
+
+    def entry(self) -> dict[str, Any]:
+        return {**self.whole._asdict(), "footer": self.footer._asdict()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Commit:
     """One pack or append."""
@@ -43,8 +54,9 @@ class Commit:
     options: dict[str, Any]
     codecs: dict[str, str]
     class_count: int
+    meta_count: int
     shards: dict[str, int]  # how many this commit added to each split
-    keys: Checksum
+    keys: KeyTable
     skipped: dict[str, dict[str, int]]  # by split and reason; not those skipped before as well
     left_out: dict[str, int]  # by reason: the lines of skipped.jsonl as of this commit
     converted: dict[str, int]  # by note
@@ -65,6 +77,11 @@ class Manifest:
     def version(self) -> int:
         return len(self.commits)
 
+    @property
+    def key_tables(self) -> dict[str, KeyTable]:
+        """By name, oldest first."""
+        return {layout.keys_name(commit.version): commit.keys for commit in self.commits}
+
     def added(self, version: int, split: str) -> range:
         """Return the numbers of the shards that one commit added to a split."""
         before = sum(commit.shards.get(split, 0) for commit in self.commits[: version - 1])
@@ -78,24 +95,24 @@ class Manifest:
         ends = {split: self.added(version, split).stop for split in self.splits}
         splits = {split: self.splits[split][:end] for split, end in ends.items() if end}
         classes = self.classes[: commits[-1].class_count]
-        return replace(self, commits=commits, splits=splits, classes=classes)
+        meta = dict(islice(self.meta.items(), commits[-1].meta_count))
+        return replace(self, commits=commits, splits=splits, classes=classes, meta=meta)
 
     def encode(self) -> bytes:
         document = {
             "format": "shardkit",
             "format_version": layout.FORMAT_VERSION,
             "id": self.id,
-            "checksum": self._checksum(),
             "hashes": HASHES,
             "classes": self.classes,
             "meta": self.meta,
-            "commits": [{**asdict(c), "keys": c.keys._asdict()} for c in self.commits],
+            "commits": [{**asdict(c), "keys": c.keys.entry()} for c in self.commits],
             "splits": {
                 split: [_shard_entry(split, number, shard) for number, shard in enumerate(shards)]
                 for split, shards in self.splits.items()
             },
         }
-        return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+        return seal(document)
 
     @classmethod
     def decode(cls, data: bytes, where: str) -> Manifest:
@@ -109,25 +126,26 @@ class Manifest:
                     f"{where} is in format {written}, and this shardkit reads up to format "
                     f"{layout.FORMAT_VERSION}. Upgrade shardkit."
                 )
-            manifest = _parse(document)
-            if manifest._checksum() != document["checksum"]:
+            if document.pop("checksum") != crc32c(_unclosed(document)):
                 raise ValueError("its checksum does not match")
+            return _parse(document)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             fault = f"{error} is missing" if isinstance(error, KeyError) else error
             raise DamagedDataset(
                 f"{where} is damaged or is no shardkit manifest ({fault}). Restore it from a "
                 "copy, or pack the source into a new folder."
             ) from error
-        return manifest
 
-    def _checksum(self) -> int:
-        """Cover what decides which records and labels a reader sees, and nothing unknown."""
-        commits = [[c.class_count, c.shards] for c in self.commits]
-        shards = {
-            name: [[s.records, *s.data] for s in split] for name, split in self.splits.items()
-        }
-        core = [self.id, self.classes, self.meta, commits, shards]
-        return int(crc32c(json.dumps(core, separators=(",", ":"), sort_keys=True).encode()))
+
+def seal(document: dict[str, Any]) -> bytes:
+    """Return the document as JSON, ending in the checksum of all that comes before."""
+    text = _unclosed(document)
+    return b'%s,"checksum":%d}\n' % (text, crc32c(text))
+
+
+def _unclosed(document: dict[str, Any]) -> bytes:
+    """Made from the values, so that a manifest which an editor has indented still matches."""
+    return json.dumps(document, separators=(",", ":")).encode()[:-1]
 
 
 def _shard_entry(split: str, number: int, shard: Shard) -> dict[str, Any]:
@@ -168,6 +186,12 @@ def _parse_shard(split: str, number: int, entry: Any) -> Shard:
     return Shard(records, data, _parse_checksum(entry["index"]), _parse_checksum(entry["idx"]))
 
 
+def parse_key_table(entry: Any) -> KeyTable:
+    whole, footer = _parse_checksum(entry), _parse_checksum(entry["footer"])
+    _count(footer.bytes, 0, whole.bytes)
+    return KeyTable(whole, footer)
+
+
 def parse_commit(entry: Any) -> Commit:
     values = {option.name: entry[option.name] for option in fields(Commit)}
     for name in ("shards", "left_out", "converted", "ignored"):
@@ -175,7 +199,7 @@ def parse_commit(entry: Any) -> Commit:
     for name, kind in (("root", str), ("source", list), ("options", dict), ("warnings", list)):
         _typed(entry[name], kind)
     values["skipped"] = {split: _counts(counts) for split, counts in entry["skipped"].items()}
-    values["keys"] = _parse_checksum(entry["keys"])
+    values["keys"] = parse_key_table(entry["keys"])
     return Commit(**values)
 
 

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
+from shardkit.format.index import MAX_GROUP_BYTES
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.meta import PREFIX
 from shardkit.images import DEFAULT_MAX_BYTES
@@ -84,6 +85,8 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
     table, inventory.table = inventory.table, None
     if options.group_pattern:
         table = columns.with_column(table, "group", _groups(table, options))
+    if "group" in table.column_names:
+        _refuse_long_groups(table)
     named = {}
     for name in ("split", "label", "reason"):
         absent = np.full(len(table), -1, np.int32), list[str]()
@@ -138,6 +141,15 @@ def _whole(column: Any) -> pa.Array:
 def _key_order(keys: pa.Array, split: NDArray[np.int32]) -> NDArray[np.uint64]:
     by = [("key", "ascending"), ("split", "ascending")]
     return np.asarray(pc.sort_indices(pa.table({"key": keys, "split": split}), sort_keys=by))
+
+
+def _refuse_long_groups(table: pa.Table) -> None:
+    long = pc.greater(pc.binary_length(table["group"].cast(pa.large_string())), MAX_GROUP_BYTES)
+    if keys := table["key"].filter(long)[:4].to_pylist():
+        raise UsageError(
+            f"The group of {some(keys)} is longer than {MAX_GROUP_BYTES:,} bytes. Give "
+            "--group-column a column of ids."
+        )
 
 
 def _groups(table: pa.Table, options: PackOptions) -> pa.ChunkedArray:

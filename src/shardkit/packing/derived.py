@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.format import layout
 from shardkit.format.keys import NOT_IN_SOURCE
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import KeyTable, Manifest
 from shardkit.format.tfds import tfds_files
 from shardkit.packing.journal import folder_of, new_id
 from shardkit.reading.key_tables import key_batches
@@ -22,12 +22,12 @@ LeftOut = dict[tuple[str, str], tuple[str, str]]
 """The reason and detail of each (key, split)."""
 
 
-def left_out(store: Store, key_tables: Iterable[str]) -> LeftOut:
+def left_out(store: Store, key_tables: Mapping[str, KeyTable]) -> LeftOut:
     """Return the images that these key tables, oldest first, considered and never packed."""
     result: LeftOut = {}
-    for name in key_tables:
+    for name, table in key_tables.items():
         earlier = sorted(key for key, _ in result)
-        for rows in key_batches(store, name, ["key", "split", "reason", "detail"]):
+        for rows in key_batches(store, name, table, ["key", "split", "reason", "detail"]):
             first, last = rows["key"][0].as_py(), rows["key"][-1].as_py()
             maybe = earlier[bisect_left(earlier, first) : bisect_right(earlier, last)]
             again = pc.is_in(rows["key"], pa.array(maybe, pa.large_string()))
@@ -40,8 +40,7 @@ def left_out(store: Store, key_tables: Iterable[str]) -> LeftOut:
 
 
 def derived_files(store: Store, manifest: Manifest) -> Iterator[tuple[str, bytes]]:
-    tables = [layout.keys_name(commit.version) for commit in manifest.commits]
-    images = left_out(store, tables) if manifest.commits[-1].left_out else {}
+    images = left_out(store, manifest.key_tables) if manifest.commits[-1].left_out else {}
     lines = (
         json.dumps({"key": key, "split": split, "reason": reason, "detail": detail}) + "\n"
         for (key, split), (reason, detail) in sorted(images.items())

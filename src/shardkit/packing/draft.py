@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.keys import EXCLUDED
-from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Manifest
 from shardkit.packing import columns, known, labels
 from shardkit.packing.candidates import Candidates, Mask, candidates_of, exclude
@@ -22,7 +21,7 @@ from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import IMAGE_EXTENSIONS, Inventory
 from shardkit.packing.sources.detect import advice_on
 from shardkit.packing.sources.folders import TRAINING
-from shardkit.reading.key_tables import key_batches
+from shardkit.reading.key_tables import commit_keys
 from shardkit.text import commonest, counted, some
 
 
@@ -225,9 +224,7 @@ def _check_labels(run: Run, base: Manifest | None, draft: Draft) -> None:
 def _stored_labels(run: Run, base: Manifest) -> dict[str, set[int]]:
     stored: dict[str, set[int]] = {}
     for commit in base.commits:
-        for rows in key_batches(
-            run.job.store, keys_name(commit.version), ["split", "label", "shard"]
-        ):
+        for rows in commit_keys(run.job.store, commit, ["split", "label", "shard"]):
             pairs = rows.filter(rows["shard"].is_valid()).group_by(["split", "label"]).aggregate([])
             for pair in pairs.to_pylist():
                 stored.setdefault(pair["split"], set()).add(pair["label"])

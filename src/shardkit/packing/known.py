@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 
 from shardkit import images
 from shardkit.format.keys import EXCLUDED, NOT_IN_SOURCE
-from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.packing import columns, settings
 from shardkit.packing.candidates import Candidates, Mask
 from shardkit.packing.fetching import fetch_rows
 from shardkit.packing.job import Run
 from shardkit.packing.line_files import ANY_SPLIT
-from shardkit.reading.key_tables import key_batches
+from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.shards import Shards
 from shardkit.storage import relative_to
 from shardkit.storage.names import escape_name
@@ -51,10 +50,11 @@ def compare(run: Run, manifest: Manifest, found: Candidates, labels: NDArray[np.
 
     Candidates that an earlier --exclude named in advance are marked as excluded.
     """
+    check_key_tables(run.job.store, manifest.commits)
     match = _Match(run, found, labels, list(manifest.splits))
     ours = settings.commits_of(manifest, run.job.sources, run.job.options) or manifest.commits
     for commit in manifest.commits:
-        for stored in key_batches(run.job.store, keys_name(commit.version), _COLUMNS):
+        for stored in commit_keys(run.job.store, commit, _COLUMNS):
             match.add(stored, commit, count_gone=commit in ours and not run.options.append)
             if renamed := _under_root(stored, commit, run):
                 match.add_renamed(renamed)

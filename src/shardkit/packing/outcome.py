@@ -22,7 +22,7 @@ from shardkit.packing.plan import Plan
 from shardkit.packing.plan_files import planned_keys
 from shardkit.packing.records import Skip
 from shardkit.packing.shard_builder import SUFFIXES
-from shardkit.packing.sinks import write_parquet
+from shardkit.packing.sinks import write_key_table
 from shardkit.packing.write import Receipt, receipt_name
 from shardkit.reading.key_tables import key_batches
 from shardkit.storage import Store
@@ -54,7 +54,7 @@ class Outcome:
 
     def encode(self) -> bytes:
         values = asdict(self)
-        values["commit"]["keys"] = self.commit.keys._asdict()
+        values["commit"]["keys"] = self.commit.keys.entry()
         return json.dumps(values).encode()
 
     @classmethod
@@ -149,14 +149,14 @@ def outcome_of(
     }
     if skips:
         table = f"{folder_of(plan.id)}/keys-{unique()}.parquet"
-        groups = _amended(key_batches(store, planned_keys(plan.id)), skips, renumbered)
-        checksum = write_parquet(store, table, keys.schema(plan.meta), groups, keys.PARQUET_OPTIONS)
+        groups = _amended(key_batches(store, planned_keys(plan.id), plan.keys), skips, renumbered)
+        checksum = write_key_table(store, table, keys.schema(plan.meta), groups)
     moves.append((table, layout.keys_name(plan.version)))
 
     skipped = skip_counts(plan, receipts)
-    earlier = [layout.keys_name(version) for version in range(1, plan.version)]
+    earlier = base.key_tables if base else {}
     any_left_out = skipped or (base and base.commits[-1].left_out)
-    outstanding = left_out(store, [*earlier, table]) if any_left_out else {}
+    outstanding = left_out(store, {**earlier, table: checksum}) if any_left_out else {}
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
     if plan.meta and plan.kind != "dataset" and any("upright" in note for note in converted):
@@ -172,6 +172,7 @@ def outcome_of(
         options=plan.options,
         codecs=plan.codecs,
         class_count=len(plan.classes),
+        meta_count=len({*plan.meta, *(base.meta if base else ())}),
         shards={split: len(added) for split, added in shards.items()},
         keys=checksum,
         skipped=skipped,

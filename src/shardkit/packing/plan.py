@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from shardkit.format.manifest import Checksum
+from shardkit.format.manifest import KeyTable, parse_key_table
 
 
 class Task(NamedTuple):
@@ -40,14 +40,14 @@ class Plan:
     known: int
     warnings: list[str]
     tasks: list[Task]
-    keys: Checksum  # of the planned key table, which is the final one if no task skips an image
+    keys: KeyTable  # of the planned key table, which is the final one if no task skips an image
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        return json.dumps({**asdict(self), "keys": self.keys.entry()}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Plan:
         values = json.loads(data)
         values["tasks"] = [Task(*task) for task in values["tasks"]]
-        values["keys"] = Checksum(*values["keys"])
+        values["keys"] = parse_key_table(values["keys"])
         return cls(**values)

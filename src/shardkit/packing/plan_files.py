@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from shardkit.format import keys
-from shardkit.format.manifest import Checksum
+from shardkit.format.manifest import KeyTable
 from shardkit.packing import columns
 from shardkit.packing.arrange import Placed
 from shardkit.packing.draft import Draft
 from shardkit.packing.journal import folder_of
 from shardkit.packing.plan import Task
-from shardkit.packing.sinks import write_parquet
+from shardkit.packing.sinks import write_key_table, write_parquet
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 
@@ -43,7 +43,7 @@ def _part_name(plan: str, part: int) -> str:
 
 def write_plan_files(
     store: Store, plan: str, draft: Draft, placed: Sequence[Placed]
-) -> tuple[list[Task], Checksum]:
+) -> tuple[list[Task], KeyTable]:
     awaited = sorted((key, split) for split, key in draft.awaited)
     jobs: list[Any] = [partial(_write_keys, store, plan, draft, placed, awaited)]
     for part, start in enumerate(range(0, len(placed), _TASKS_PER_PART)):
@@ -91,7 +91,7 @@ def _plain(table: pa.Table) -> pa.Table:
 
 def _write_keys(
     store: Store, plan: str, draft: Draft, placed: Sequence[Placed], awaited: list[tuple[str, str]]
-) -> Checksum:
+) -> KeyTable:
     shard = np.full(len(draft.found), -1, np.int32)
     for one in placed:
         shard[one.rows] = one.number
@@ -109,7 +109,7 @@ def _write_keys(
         if len(waiting):
             yield waiting
 
-    return write_parquet(store, planned_keys(plan), schema, groups(), keys.PARQUET_OPTIONS)
+    return write_key_table(store, planned_keys(plan), schema, groups())
 
 
 def _key_rows(draft: Draft, shard: NDArray[np.int32], rows: slice, schema: pa.Schema) -> pa.Table:

@@ -11,7 +11,8 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardkit.format.manifest import Checksum
+from shardkit.format import keys
+from shardkit.format.manifest import Checksum, KeyTable
 from shardkit.storage import Store
 
 
@@ -19,6 +20,7 @@ class Sink(io.RawIOBase):
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self.checksum = Checksum(0, 0)
+        self.last = b""
 
     def writable(self) -> bool:
         return True
@@ -26,7 +28,8 @@ class Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         size, crc = self.checksum
         self.checksum = Checksum(size + len(data), google_crc32c.extend(crc, data))
-        self._write(bytes(data))
+        self.last = bytes(data)
+        self._write(self.last)
         return len(data)
 
 
@@ -67,6 +70,17 @@ def write_parquet(
         for table in tables:
             write(table)
     return file.checksum
+
+
+def write_key_table(
+    store: Store, name: str, schema: pa.Schema, groups: Iterable[pa.Table]
+) -> KeyTable:
+    with sink(store, name) as file, parquet_writer(file, schema, keys.PARQUET_OPTIONS) as write:
+        for group in groups:
+            write(group)
+    # Parquet ends in its metadata, the length of that in four bytes, and `PAR1`.
+    footer = file.last[-8 - int.from_bytes(file.last[-8:-4], "little") :]
+    return KeyTable(file.checksum, Checksum(len(footer), google_crc32c.value(footer)))
 
 
 class _Buffer(io.BytesIO):

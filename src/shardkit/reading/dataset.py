@@ -193,8 +193,7 @@ class Split:
     def _finder(self) -> KeyFinder:
         from shardkit.reading.key_tables import KeyFinder
 
-        versions = [c.version for c in self._manifest.commits if c.shards.get(self.name)]
-        return KeyFinder(self._store, versions, self.name)
+        return KeyFinder(self._store, self._manifest.commits, self.name)
 
 
 class Dataset(Mapping[str, Split]):

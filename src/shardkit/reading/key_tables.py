@@ -4,53 +4,94 @@ from __future__ import annotations
 
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from google_crc32c import value as crc32c
 
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format.layout import keys_name
+from shardkit.format.manifest import Commit, KeyTable
 from shardkit.reading.cache import Cache
+from shardkit.reading.checksums import checksum_of
 from shardkit.storage import Store
 
 _CACHE_BYTES = 128 << 20
 
 
+def check_key_tables(store: Store, commits: Iterable[Commit]) -> None:
+    """Check every byte before building on the tables: a page's checksum cannot tell whose it is."""
+    for commit in commits:
+        name, expected = keys_name(commit.version), commit.keys.whole
+        with _naming_damage(store, name):
+            if checksum_of(store, name, expected.bytes + 1) != expected:
+                raise ValueError("it does not match its checksum")
+
+
+def commit_keys(
+    store: Store, commit: Commit, columns: Sequence[str] | None = None
+) -> Iterator[pa.Table]:
+    return key_batches(store, keys_name(commit.version), commit.keys, columns)
+
+
+def key_batches(
+    store: Store, name: str, table: KeyTable, columns: Sequence[str] | None = None
+) -> Iterator[pa.Table]:
+    """Yield a key table in order, one row group at a time."""
+    with _opened(store, name, _footer(store, name, table)) as file:
+        for group in range(file.num_row_groups):
+            yield _row_group(file, group, columns)
+
+
 @contextmanager
-def _opened(store: Store, name: str, footer: Any = None) -> Iterator[pq.ParquetFile]:
+def _naming_damage(store: Store, name: str) -> Iterator[None]:
     try:
-        with store.open(name) as file:
-            yield pq.ParquetFile(file, metadata=footer, page_checksum_verification=True)
-    except (NotFound, pa.ArrowException, OSError) as error:
+        yield
+    except (NotFound, pa.ArrowException, OSError, ValueError) as error:
         fault = "missing" if isinstance(error, NotFound) else "damaged"
         raise DamagedDataset(
             f"{name} is {fault}. Run `shardkit repair {shlex.quote(store.url)}`."
         ) from error
 
 
-def key_batches(
-    store: Store, name: str, columns: Sequence[str] | None = None
-) -> Iterator[pa.Table]:
-    """Yield a key table in order, one row group at a time."""
-    with _opened(store, name) as file:
-        for group in range(file.num_row_groups):
-            yield file.read_row_group(group, columns, use_threads=False)
+def _footer(store: Store, name: str, table: KeyTable) -> pq.FileMetaData:
+    """Check it before Arrow sees it. A damaged one can hide keys, or abort the process."""
+    with _naming_damage(store, name):
+        size = table.footer.bytes
+        data = store.range_reader(name)(table.whole.bytes - size, size + 1)
+        if (len(data), crc32c(data)) != table.footer:
+            raise ValueError("its footer does not match its checksum")
+        return pq.read_metadata(pa.BufferReader(data))
+
+
+@contextmanager
+def _opened(store: Store, name: str, footer: pq.FileMetaData) -> Iterator[pq.ParquetFile]:
+    with _naming_damage(store, name), store.open(name) as file:
+        yield pq.ParquetFile(file, metadata=footer, page_checksum_verification=True)
+
+
+def _row_group(file: pq.ParquetFile, group: int, columns: Sequence[str] | None) -> pa.Table:
+    rows = file.read_row_group(group, columns, use_threads=False)
+    if len(rows) != file.metadata.row_group(group).num_rows:  # no checksum covers a page's header
+        raise ValueError("a row group has lost rows")
+    return rows
 
 
 class KeyFinder:
     """Finds a key's shard from the row groups' bounds, so a lookup reads one group a commit."""
 
-    def __init__(self, store: Store, versions: Sequence[int], split: str) -> None:
-        self._store, self._versions, self._split = store, versions, split
+    def __init__(self, store: Store, commits: Iterable[Commit], split: str) -> None:
+        self._store, self._split = store, split
+        self._tables = {c.version: c.keys for c in commits if c.shards.get(split)}
         self._footers: dict[int, tuple[Any, list[str], list[str]]] = {}
         self._groups: Cache[tuple[int, int], tuple[Any, Any]] = Cache(_CACHE_BYTES)
 
     def shard_of(self, key: str) -> int | None:
-        for version in self._versions:
+        for version in self._tables:
             _, firsts, lasts = self._footer(version)
             group = bisect_left(lasts, key)
             while group < len(lasts) and firsts[group] <= key:
@@ -63,7 +104,10 @@ class KeyFinder:
 
     def _footer(self, version: int) -> tuple[Any, list[str], list[str]]:
         if version not in self._footers:
-            with _opened(self._store, keys_name(version)) as file:
+            name = keys_name(version)
+            with _opened(
+                self._store, name, _footer(self._store, name, self._tables[version])
+            ) as file:
                 bounds = [_bounds(file, group) for group in range(file.num_row_groups)]
                 firsts, lasts = [first for first, _ in bounds], [last for _, last in bounds]
                 self._footers[version] = file.metadata, firsts, lasts
@@ -73,7 +117,7 @@ class KeyFinder:
         if found := self._groups.get((version, group)):
             return found
         with _opened(self._store, keys_name(version), self._footers[version][0]) as file:
-            rows = file.read_row_group(group, ["key", "split", "shard"], use_threads=False)
+            rows = _row_group(file, group, ["key", "split", "shard"])
         rows = rows.filter(pc.and_(pc.equal(rows["split"], self._split), rows["shard"].is_valid()))
         columns = rows["key"].combine_chunks(), rows["shard"].combine_chunks()
         return self._groups.add((version, group), columns, rows.nbytes)
@@ -83,5 +127,5 @@ def _bounds(file: pq.ParquetFile, group: int) -> tuple[str, str]:
     statistics = file.metadata.row_group(group).column(0).statistics
     if statistics is not None and statistics.has_min_max:
         return statistics.min, statistics.max
-    keys = file.read_row_group(group, ["key"])["key"]  # Parquet keeps no bounds for very long keys
+    keys = _row_group(file, group, ["key"])["key"]  # Parquet keeps no bounds for very long keys
     return keys[0].as_py(), keys[-1].as_py()

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
-from google_crc32c import extend
 
 from shardkit.errors import DamagedDataset, NotFound, StorageError
 from shardkit.format import layout
 from shardkit.format.manifest import Checksum
+from shardkit.reading.checksums import checksum_of
 from shardkit.reading.index import Block, Index
 from shardkit.reading.shards import Shards
 from shardkit.storage import Stat, Store
@@ -39,15 +38,6 @@ class Problem:
 def problem(name: str, fault: Fault, keys: Sequence[str] = (), records: int = 0) -> Problem:
     affected = f" It affects {counted(records, 'record')}: {some(keys)}" if records else ""
     return Problem(name, fault[0], f"{name} {fault[1]}.{affected}", records, list(keys))
-
-
-def checksum_of(store: Store, name: str, size: int) -> Checksum:
-    """Read up to `size` bytes of a file in large blocks."""
-    read = crc = 0
-    with closing(store.stream(name, size)) as blocks:
-        for data in blocks:
-            read, crc = read + len(data), extend(crc, data)
-    return Checksum(read, crc)
 
 
 def size_fault(found: Stat | None, expected: Checksum) -> Fault | None:

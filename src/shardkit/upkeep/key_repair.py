@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format import keys, layout
-from shardkit.format.manifest import Checksum, Manifest
+from shardkit.format.manifest import KeyTable, Manifest
 from shardkit.format.meta import PREFIX
 from shardkit.packing.derived import left_out
-from shardkit.packing.sinks import write_parquet
+from shardkit.packing.sinks import write_key_table
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store
 from shardkit.upkeep.origins import Origin
@@ -25,7 +25,7 @@ from shardkit.upkeep.workshop import Prevented, Workshop
 
 def rebuild_keys(
     workshop: Workshop, manifest: Manifest, origin: Origin, damaged: Collection[str]
-) -> Checksum:
+) -> KeyTable:
     """Install the table, whose checksum the caller must record if it is a new one.
 
     The sizes and versions that the source's files have today are kept only if the manifest's
@@ -43,10 +43,10 @@ def rebuild_keys(
     table = pa.concat_tables([packed, _skipped_rows(skipped, packed, origin, schema)])
     table = table.sort_by([("key", "ascending"), ("split", "ascending")])
 
-    def drafted(table: pa.Table) -> tuple[str, Checksum]:
+    def drafted(table: pa.Table) -> tuple[str, KeyTable]:
         draft, size = workshop.new_name(), keys.ROWS_PER_GROUP
         groups = (table.slice(at, size) for at in range(0, len(table), size))
-        return draft, write_parquet(store, draft, schema, groups, keys.PARQUET_OPTIONS)
+        return draft, write_key_table(store, draft, schema, groups)
 
     draft, checksum = drafted(table)
     if checksum != commit.keys:
@@ -100,8 +100,8 @@ def _left_out(store: Store, manifest: Manifest, damaged: Collection[str]) -> lis
             f"{layout.SKIPPED}, the only other list of what was left out, is damaged too. Restore "
             "one of the two from a copy"
         )
-    names = [layout.keys_name(commit.version) for commit in manifest.commits]
-    known = left_out(store, [name for name in names if name not in damaged])
+    sound = {name: table for name, table in manifest.key_tables.items() if name not in damaged}
+    known = left_out(store, sound)
     return [row for row in rows if (row["key"], row["split"]) not in known]
 
 

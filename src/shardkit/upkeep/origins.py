@@ -12,12 +12,11 @@ import pyarrow.compute as pc
 from shardkit import images
 from shardkit.errors import ShardkitError
 from shardkit.format.keys import schema as key_schema
-from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit
 from shardkit.packing import arrange, columns, settings
 from shardkit.packing.fetching import fetch_rows
 from shardkit.packing.records import Verdict
-from shardkit.reading.key_tables import key_batches
+from shardkit.reading.key_tables import commit_keys
 from shardkit.storage import Access, Stat, Store, open_store
 from shardkit.storage.names import unescape_name
 from shardkit.storage.threads import map_ahead
@@ -37,8 +36,7 @@ def rows_of(store: Store, commit: Commit, places: Collection[Place]) -> dict[Pla
         return pc.add(pc.multiply(rows["shard"].cast(pa.int64()), len(splits)), split)
 
     table = pa.concat_tables(
-        rows.filter(pc.is_in(codes(rows), wanted))
-        for rows in key_batches(store, keys_name(commit.version))
+        rows.filter(pc.is_in(codes(rows), wanted)) for rows in commit_keys(store, commit)
     )
     order = arrange.shuffled(columns.hashes(table["key"], commit.options["seed"]))
     code = codes(table).to_numpy()[order]

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shardkit.errors import UsageError
 from shardkit.format import layout
-from shardkit.format.manifest import Checksum, Commit, Manifest, Shard
+from shardkit.format.manifest import Checksum, Commit, KeyTable, Manifest, Shard
 from shardkit.format.tfds import tfds_files
 from shardkit.packing.derived import derived_files
 from shardkit.packing.job import Location
@@ -230,8 +230,8 @@ class _Repairer:
 
 
 def _checksums(manifest: Manifest) -> Iterator[tuple[str, Checksum]]:
-    for commit in manifest.commits:
-        yield layout.keys_name(commit.version), commit.keys
+    for name, table in manifest.key_tables.items():
+        yield name, table.whole
     for split, shards in manifest.splits.items():
         for number, shard in enumerate(shards):
             yield from zip((namer(split, number) for namer in _NAMERS), shard[1:], strict=True)
@@ -245,6 +245,6 @@ def _with_shards(renewed: Mapping[Place, Shard], manifest: Manifest) -> Manifest
     return replace(manifest, splits=splits)
 
 
-def _with_keys(version: int, checksum: Checksum, manifest: Manifest) -> Manifest:
-    commits = [replace(c, keys=checksum) if c.version == version else c for c in manifest.commits]
+def _with_keys(version: int, table: KeyTable, manifest: Manifest) -> Manifest:
+    commits = [replace(c, keys=table) if c.version == version else c for c in manifest.commits]
     return replace(manifest, commits=commits)

@@ -98,8 +98,7 @@ def _find(store: Store, manifest: Manifest, splits: Sequence[str], keys: list[st
     found: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
     absent = set(keys)
     for split in splits:
-        versions = [commit.version for commit in manifest.commits if commit.shards.get(split)]
-        finder = KeyFinder(store, versions, split)
+        finder = KeyFinder(store, manifest.commits, split)
         for key in sorted(keys):  # so that each row group is read once
             if (number := finder.shard_of(key)) is not None:
                 found[split, number].append(key)

@@ -6,7 +6,6 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
-from shardkit.format import layout
 from shardkit.format.manifest import Manifest
 from shardkit.packing.job import Location
 from shardkit.progress import Progress, reporting
@@ -75,11 +74,10 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
             problems += found
             display.advance(entry.records)
 
-    tables = {layout.keys_name(commit.version): commit.keys for commit in manifest.commits}
     of_tables = [
         problem(name, fault)
-        for name, expected in tables.items()
-        if (fault := file_fault(store, name, present.get(name), expected))
+        for name, table in manifest.key_tables.items()
+        if (fault := file_fault(store, name, present.get(name), table.whole))
     ]
     problems += of_tables
     warnings = []

@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound, UsageError
-from shardkit.format import layout, meta
+from shardkit.format import meta
 from shardkit.format.keys import EXCLUDED
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import Commit, Manifest
 from shardkit.packing import columns
 from shardkit.packing.line_files import ANY_SPLIT
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import Inventory, check_count
-from shardkit.reading.key_tables import key_batches
+from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store, open_store
@@ -85,13 +85,10 @@ class DatasetSource:
 
     def _exclusions(self, manifest: Manifest, stored: pa.ChunkedArray) -> set[tuple[str, str]]:
         """Return what --exclude kept out of the source, which must stay out of its repack."""
+        commits = [c for c in manifest.commits if "exclude" in c.options or c.kind == self.kind]
         tables = [
             rows.filter(pc.equal(rows["reason"], EXCLUDED))
-            for commit in manifest.commits
-            if "exclude" in commit.options or commit.kind == self.kind
-            for rows in key_batches(
-                self._store(), layout.keys_name(commit.version), ["key", "split", "reason"]
-            )
+            for rows in self._key_rows(commits, ["key", "split", "reason"])
         ]
         divided = self.options.split or self.options.split_name
         entries = {
@@ -123,12 +120,14 @@ class DatasetSource:
         wanted = ["key", "split", *(meta.PREFIX + name for name in types)]
         tables = [
             rows.filter(rows["shard"].is_valid()).drop_columns("shard")
-            for commit in manifest.commits
-            for rows in key_batches(
-                self._store(), layout.keys_name(commit.version), [*wanted, "shard"]
-            )
+            for rows in self._key_rows(manifest.commits, [*wanted, "shard"])
         ]
         return pa.concat_tables(tables, promote_options="default").sort_by(_ORDER)
+
+    def _key_rows(self, commits: list[Commit], names: list[str]) -> Generator[pa.Table]:
+        check_key_tables(store := self._store(), commits)
+        for commit in commits:
+            yield from commit_keys(store, commit, names)
 
     def _store(self) -> Store:
         return open_store(self.root, self.options.access)
