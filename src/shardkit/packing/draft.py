@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
-from shardkit.packing import columns, known, labels
+from shardkit.packing import class_checks, columns, known, labels
 from shardkit.packing.candidates import Candidates, Mask, candidates_of, exclude
 from shardkit.packing.job import Run
 from shardkit.packing.line_files import read_exclusions
@@ -21,7 +20,6 @@ from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import IMAGE_EXTENSIONS, Inventory
 from shardkit.packing.sources.detect import advice_on
 from shardkit.packing.sources.folders import TRAINING
-from shardkit.reading.key_tables import commit_keys
 from shardkit.text import commonest, counted, some
 
 
@@ -105,7 +103,9 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
     draft = Draft(found, classes, label, retry, inventory.meta, inventory.ignored)
     draft.known, draft.fingerprint = total - len(found), fingerprint
     draft.awaited = awaited if base else awaited | inventory.exclusions
-    _check_labels(run, base, draft)
+    if listed is None and not before:
+        class_checks.check_numbering(found, classes, label)
+    class_checks.check_splits(run.job.store, base, found, classes, label)
     if draft.meta and options.resize:
         found.warnings.append(out_of_step(draft.meta, "resized"))
     return draft
@@ -194,38 +194,3 @@ def _refuse_differences(run: Run, found: Candidates, standing: known.Known) -> N
             f"{'; '.join(parts)}.{standing.caveat} Nothing was changed. Add new images with "
             "--append, or pack into a new folder."
         )
-
-
-def _check_labels(run: Run, base: Manifest | None, draft: Draft) -> None:
-    found, live = draft.found, draft.found.reason < 0
-    present = {
-        split: set(np.unique(draft.label[live & (found.split == number)]).tolist())
-        for number, split in enumerate(found.splits)
-    }
-    stored = _stored_labels(run, base) if base and live.any() else {}
-    for split, now in present.items():
-        unlabelled = -1 in now
-        if now and split in stored and unlabelled != (-1 in stored[split]):
-            raise UsageError(
-                f"The split {split} has {'labels' if unlabelled else 'no labels'} and the new "
-                f"images have {'none' if unlabelled else 'some'}. Say how to label them (--labels, "
-                "--label-pattern, --image-root), or add them as another split with --split-name."
-            )
-    trained = set[int]().union(*(known.get(s, ()) for known in (present, stored) for s in TRAINING))
-    if trained - {-1} and (unseen := sorted(set[int]().union(*present.values()) - trained - {-1})):
-        names = some(draft.classes[number] for number in unseen)
-        lacking = counted(len(unseen), "class", "classes")
-        found.warnings.append(f"The training split lacks {lacking} of another split: {names}.")
-    twins = Counter(name.casefold().strip() for name in draft.classes)
-    if alike := [name for name in draft.classes if twins[name.casefold().strip()] > 1]:
-        found.warnings.append(f"Some classes differ only in case or spaces: {some(alike, 6)}.")
-
-
-def _stored_labels(run: Run, base: Manifest) -> dict[str, set[int]]:
-    stored: dict[str, set[int]] = {}
-    for commit in base.commits:
-        for rows in commit_keys(run.job.store, commit, ["split", "label", "shard"]):
-            pairs = rows.filter(rows["shard"].is_valid()).group_by(["split", "label"]).aggregate([])
-            for pair in pairs.to_pylist():
-                stored.setdefault(pair["split"], set()).add(pair["label"])
-    return stored

@@ -13,7 +13,7 @@ from shardkit.text import some
 BACKGROUND = "background"
 MAX_CLASSES = 1_000_000
 
-_INTEGER = re.compile(r"0*[0-9]{1,5}")
+INTEGER = re.compile(r"0*[0-9]{1,5}")
 
 
 def listed_classes(options: PackOptions) -> list[str] | None:
@@ -43,7 +43,7 @@ def number_classes(
     elif _are_numbers(names, known, first_label):
         return _numbered(names, known, first_label)
     else:
-        if known[first_label:] and _all_numbers(names) and not any(map(_INTEGER.fullmatch, known)):
+        if known[first_label:] and _all_numbers(names) and not any(map(INTEGER.fullmatch, known)):
             raise UsageError(
                 f"The source's labels are numbers ({some(names)}), and the dataset's are names "
                 f"({some(known)}). Label the source by name, or, if the numbers are new classes, "
@@ -81,18 +81,18 @@ def _are_numbers(names: Sequence[str], known: Sequence[str], first_label: int) -
 
 
 def _all_numbers(names: Sequence[str]) -> bool:
-    return bool(names) and all(_INTEGER.fullmatch(name) for name in names)
+    return bool(names) and all(INTEGER.fullmatch(name) for name in names)
 
 
 def _is_at(name: str, label: int) -> bool:
-    return _INTEGER.fullmatch(name) is not None and int(name) == label
+    return INTEGER.fullmatch(name) is not None and int(name) == label
 
 
 def _numbered(
     names: Sequence[str], known: Sequence[str], first_label: int
 ) -> tuple[list[str], list[int]]:
     """Each name is its own label. The numbers between them stand in as classes."""
-    if words := [name for name in names if not _INTEGER.fullmatch(name)]:
+    if words := [name for name in names if not INTEGER.fullmatch(name)]:
         raise UsageError(
             f"The dataset's labels are numbers, and the source has names: {some(words)}. To give "
             "them the next numbers, list all classes in --classes."

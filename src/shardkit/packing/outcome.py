@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardkit.errors import StorageError, TooManySkipped
 from shardkit.format import keys, layout
 from shardkit.format.manifest import Checksum, Commit, Manifest, Shard, parse_commit
+from shardkit.packing.class_checks import emptied_classes
 from shardkit.packing.derived import left_out
 from shardkit.packing.draft import out_of_step
 from shardkit.packing.job import unique
@@ -154,15 +155,17 @@ def outcome_of(
     moves.append((table, layout.keys_name(plan.version)))
 
     skipped = skip_counts(plan, receipts)
-    earlier = base.key_tables if base else {}
+    tables = {**(base.key_tables if base else {}), table: checksum}
     any_left_out = skipped or (base and base.commits[-1].left_out)
-    outstanding = left_out(store, {**earlier, table: checksum}) if any_left_out else {}
+    outstanding = left_out(store, tables) if any_left_out else {}
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
     if plan.meta and plan.kind != "dataset" and any("upright" in note for note in converted):
         warnings.append(out_of_step(plan.meta, "turned upright (see --orientation keep)"))
     if lost := sorted(plan.images.keys() - shards.keys()):
         warnings.append(f"Every new image of {some(lost)} was skipped: see {layout.SKIPPED}.")
+    if skipped:
+        warnings += emptied_classes(store, tables, plan.classes)
     commit = Commit(
         version=plan.version,
         plan=plan.id,

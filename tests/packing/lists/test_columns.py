@@ -115,12 +115,6 @@ def test_labels_that_differ_only_in_spelling_are_pointed_out(read):
     assert "'Cat.' in row 3" in warning
 
 
-@pytest.mark.parametrize("stray", ["-1", "unknown", "\uff13"])
-def test_a_stray_among_class_numbers_is_pointed_out(read, stray):
-    (warning,) = read(listed("path,label", "0", "10", stray)).warnings
-    assert f"{stray!r} in row 4" in warning
-
-
 @pytest.mark.parametrize("title", ["", "My photos,,\n\n", "# Exported: today\nBy,me\n", "sep=,\n"])
 def test_a_list_without_a_header_is_read_by_its_values(read, title):
     found = read(title + "TRAIN,cat/1.jpg,a\nTEST,cat/2.jpg,b\nTEST,dog/3.jpg,a\n")

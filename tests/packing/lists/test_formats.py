@@ -72,7 +72,7 @@ def test_every_way_to_save_a_list_gives_the_same_inventory(read, name):
     for column in ("note", "score"):
         assert found.column(f"meta/{column}") == {row["path"]: row[column] for row in ROWS}
     assert set(found.column("size").values()) == {5}
-    assert not found.warnings
+    assert ["fewer cells" in w for w in found.warnings] == [True] * (name == "short-rows.csv")
 
 
 def test_asking_about_a_name_loads_no_reader():

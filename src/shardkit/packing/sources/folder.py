@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.errors import UsageError
+from shardkit.packing.columns import with_column
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import Inventory
 from shardkit.packing.sources.folders import SPLIT_FOLDERS, TRAINING
 from shardkit.packing.sources.globs import glob_regex
-from shardkit.packing.sources.tree import inventory_of
+from shardkit.packing.sources.tree import OTHER_CASE, inventory_of
 from shardkit.storage import Store, listing, open_store, relative_to
 from shardkit.storage.names import escape_name
 
@@ -49,11 +50,15 @@ class FolderSource:
         if not self.pattern:
             return table
         below = pc.utf8_slice_codeunits(table["name"], len(self._escaped) + bool(self._escaped))
-        unread = pc.equal(table["problem"], listing.UNREADABLE_FOLDER).fill_null(False)
-        matches = pc.match_substring_regex(
-            below, glob_regex(escape_name(os.fsencode(self.pattern)))
-        )
-        return table.filter(pc.or_(matches, unread) if "/" in self.pattern else matches)
+        regex, problem = glob_regex(escape_name(os.fsencode(self.pattern))), table["problem"]
+        keep = pc.match_substring_regex(below, regex, ignore_case=True)
+        almost = pc.and_not(keep, pc.match_substring_regex(below, regex))
+        if "/" in self.pattern:  # either may hide files that match
+            unread = pc.equal(problem, listing.UNREADABLE_FOLDER)
+            dangling = pc.equal(problem, listing.DANGLING_LINK)
+            folder_like = pc.and_not(dangling, pc.match_substring_regex(below, r"\.[^/]*$"))
+            keep = pc.or_(keep, pc.or_(unread, folder_like).fill_null(False))
+        return with_column(table, "problem", pc.if_else(almost, OTHER_CASE, problem)).filter(keep)
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
         found = inventory_of(listings, self.options, self._escaped)

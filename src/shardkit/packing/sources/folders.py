@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from shardkit.text import counted, some
 
 TRAINING = ("train", "training")
 SPLIT_FOLDERS = frozenset({*TRAINING, "val", "valid", "validation", "test", "testing"})
+
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sorted(SPLIT_FOLDERS))})(?![a-z])")
 
 Path = tuple[str, ...]
 
@@ -45,6 +48,11 @@ def read_layout(folders: Sequence[str], source: str, options: PackOptions) -> La
         paths = [path[1:] for path in paths]
     elif options.labels == "parent" and not any(paths):
         paths = [above for _ in paths]
+    if not any(splits) and not warnings and not options.split_name and (pair := _split_like(paths)):
+        warnings.append(
+            f"The folders {some(pair)} look like splits, but were not read as such. If they are, "
+            "pack each with --split-name and --append, or rename them and put them at the top."
+        )
 
     if not options.labels and not options.label_pattern and any(len(path) > 1 for path in paths):
         raise UsageError(_ask_for_labels(paths))
@@ -84,6 +92,16 @@ def _tops_are_splits(paths: list[Path], options: PackOptions, warnings: list[str
     return False
 
 
+def _split_like(paths: list[Path]) -> list[str]:
+    """Return a pair such as `seg_train` and `seg_test`, but not `toy_train` and `test_tube`."""
+    alike: dict[str, dict[bool, str]] = {}
+    for name in sorted({name for path in paths for name in path}):
+        if word := _SPLIT_WORD.search(name.lower()):
+            rest = re.sub(r"[\W\d_]", "", _SPLIT_WORD.sub("", name.lower(), 1))
+            alike.setdefault(rest, {}).setdefault(word[0] in TRAINING, name)
+    return next(([pair[True], pair[False]] for pair in alike.values() if len(pair) == 2), [])
+
+
 def _ask_for_labels(paths: list[Path]) -> str:
     deep = min(path for path in paths if len(path) > 1)
     lines = [f"Images lie deeper than class folders, as in {'/'.join(deep)}/. Choose the labels:"]
@@ -94,6 +112,6 @@ def _ask_for_labels(paths: list[Path]) -> str:
     tops = {path[0] for path in paths if path}
     if len(tops) == 1:
         lines.append(f"All of them are under {deep[0]}/. If it only wraps them, give it as SOURCE.")
-    elif any(top.lower() in SPLIT_FOLDERS for top in tops):
+    elif any(_SPLIT_WORD.search(top.lower()) for top in tops):
         lines.append("If the top folders are splits, pack each with --split-name and --append.")
     return "\n".join(lines)

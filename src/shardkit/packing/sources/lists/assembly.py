@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from shardkit.errors import ShardkitError
 from shardkit.format.meta import PREFIX
 from shardkit.packing.columns import flags
+from shardkit.packing.labels import listed_classes
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import Inventory
 from shardkit.packing.sources.lists import splits
 from shardkit.packing.sources.lists.cells import TEXT, joined
+from shardkit.packing.sources.lists.false_labels import check_short_rows, without_false_labels
 from shardkit.packing.sources.lists.folder_labels import labels_from_folders
 from shardkit.packing.sources.lists.labels import read_labels
 from shardkit.packing.sources.lists.matching import match
@@ -93,6 +95,10 @@ def assemble(
     if split is not None:
         columns["split"] = split
 
+    if label is not None and roles.label and not options.labels:
+        classes = set(listed_classes(options) or ())
+        label = without_false_labels(label, split, keys, flags(found["name"].is_null()), classes)
+        warnings += check_short_rows(sheet, label, classes)
     unlabelled = np.zeros(len(sheet), bool)
     if label is not None and label.null_count < len(label):
         columns["label"] = label

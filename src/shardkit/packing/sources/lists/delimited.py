@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import csv
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -37,15 +39,17 @@ def sample_sheet(name: str, shape: Shape) -> Sheet:
 
 def read_delimited(content: Content, shape: Shape) -> Sheet:
     table = _read_regular(content, shape) if content.utf8 and not shape.spaced else None
+    short = array("q")
     if table is None:
         try:
-            table = _table(_rows(content, shape, quoted=True))
+            table = _table(_rows(content, shape, short, quoted=True))
         except _BadQuote:
             if shape.separator != "\t":
                 raise
             # Many programs write TSV without any quoting, so a quote in it is only a character.
-            table = _table(_rows(content, shape, quoted=False))
-    return _sheet(content.name, shape, table)
+            table = _table(_rows(content, shape, short := array("q"), quoted=False))
+    sheet = _sheet(content.name, shape, table)
+    return replace(sheet, short={content.name: short}) if short else sheet
 
 
 def _read_regular(content: Content, shape: Shape) -> pa.Table | None:
@@ -79,7 +83,10 @@ def _read_regular(content: Content, shape: Shape) -> pa.Table | None:
     return None
 
 
-def _rows(content: Content, shape: Shape, *, quoted: bool) -> Iterator[list[str]]:
+def _rows(
+    content: Content, shape: Shape, short: array[int], *, quoted: bool
+) -> Iterator[list[str]]:
+    """Yield the rows, and add to `short` the numbers of those that end before the last name."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     reader = csv.reader(
         islice(content.text(newline=""), shape.skipped_lines, None),
@@ -89,6 +96,7 @@ def _rows(content: Content, shape: Shape, *, quoted: bool) -> Iterator[list[str]
         strict=True,
     )
     width = len(shape.header) if shape.header else None
+    named = max((n + 1 for n, name in enumerate(shape.header or ()) if name.strip()), default=0)
     number, lines = shape.skipped_rows, 0
     try:
         for number, row in enumerate(reader, shape.skipped_rows + 1):
@@ -99,6 +107,8 @@ def _rows(content: Content, shape: Shape, *, quoted: bool) -> Iterator[list[str]
                 )
             if reader.line_num > lines + 1 and _holds_a_row(row, shape.separator):
                 raise _bad_quote(content.name, number, "it takes in the rows below")
+            if 1 < len(row) < named:
+                short.append(number)
             lines = reader.line_num
             yield row[:width]
     except csv.Error as error:
@@ -129,7 +139,7 @@ def _sheet(name: str, shape: Shape, table: pa.Table) -> Sheet:
     names = column_names(shape.header, name) if shape.header else table.column_names
     nothing = pa.chunked_array([pa.nulls(len(table), TEXT)])
     arrays = [*table.columns, *[nothing] * (len(names) - table.num_columns)]
-    columns = {title: Column(array, "text") for title, array in zip(names, arrays, strict=True)}
+    columns = {title: Column(cells, "text") for title, cells in zip(names, arrays, strict=True)}
     numbers = np.arange(len(table)) + shape.skipped_rows + 1
     sheet = Sheet.of_file(name, columns, numbers, headed=shape.header is not None)
     if shape.header is None or len(names) == 1:

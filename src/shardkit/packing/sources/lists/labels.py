@@ -68,18 +68,12 @@ def read_labels(
                 f"{what} holds lists, such as {example(several)}, and an image has one label. "
                 f"{_KEEP_AS_META} --label-pattern takes a part of each value, or all with '(.+)'."
             )
-        if fraction := _a_fraction(spellings):
+        if fraction := _a_fraction(spellings) or _a_percentage(spellings):
             raise UsageError(
                 f"{what} holds fractions, such as {example(fraction)}, which are not classes. "
                 f"{_KEEP_AS_META} If they are classes, list them with --classes."
             )
-    if not options.classes and (stray := _a_stray(names)) is not None:
-        warnings.append(
-            f"The label {example(spellings[stray])} is not a class number like the others, so "
-            "all labels count as names and are numbered in sorted order. Correct it to keep "
-            "their own numbers."
-        )
-    elif word := next((n for n in names if n and n not in classes and _says_gap(n)), None):
+    if word := next((n for n in names if n and n not in classes and _says_gap(n)), None):
         warnings.append(
             f"The label {example(word)} is packed as a class. If it means no label, blank it."
         )
@@ -110,6 +104,11 @@ def _numbers(spellings: list[str]) -> dict[str, Decimal] | None:
 def _a_fraction(spellings: list[str]) -> str | None:
     numbers = _numbers(spellings) or {}
     return next((text for text, n in numbers.items() if n != n.to_integral_value()), None)
+
+
+def _a_percentage(spellings: list[str]) -> str | None:
+    bare = {text.removesuffix("%").rstrip(): text for text in spellings}
+    return bare.get(_a_fraction(list(bare)) or "")
 
 
 def _a_formatted_number(spellings: list[str]) -> str | None:
@@ -168,13 +167,6 @@ def _a_list(spellings: list[str]) -> str | None:
         if lists and (separator != " " or 10 * len(lists) >= len(spellings)):
             return lists[0]
     return None
-
-
-def _a_stray(names: list[str | None]) -> int | None:
-    """Return the position of a name such as -1 or `unknown` among labels that are numbers."""
-    numeric = {name for name in names if name and name.isascii() and name.isdigit()}
-    others = [position for position, name in enumerate(names) if name and name not in numeric]
-    return others[0] if 0 < len(others) <= 2 and len(others) < len(numeric) else None
 
 
 def _lookalikes(names: list[str | None]) -> tuple[int, int] | None:

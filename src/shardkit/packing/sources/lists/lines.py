@@ -53,7 +53,9 @@ def _label_and_split(labels: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
     if pc.all(matches(labels[:1000], _BEFORE_SPLIT)).as_py():
         parts = pc.extract_regex(labels, f"^{_BEFORE_SPLIT}$")
         label, split = (trimmed(pc.struct_field(parts, name)) for name in ("label", "split"))
-        if split.null_count == labels.null_count and pc.count_distinct(split).as_py() > 1:
+        clear = pc.or_(matches(label, r"-?[0-9]+"), matches(split, "(?i:val|valid|validation)"))
+        several = pc.count_distinct(split).as_py() > 1
+        if split.null_count == labels.null_count and (several or pc.all(clear).as_py()):
             return {"label": label, "split": split}
     return {"label": labels}
 

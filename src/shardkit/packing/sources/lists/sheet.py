@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,9 @@ class Sheet:
     files: Sequence[str] = ()
     origins: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     headed: bool = True
+    short: Mapping[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # rows that lack cells, by file
 
     @classmethod
     def of_file(
@@ -54,6 +57,7 @@ class Sheet:
             [sheet.files[0] for sheet in sheets],
             np.repeat(np.arange(len(sheets), dtype=np.int32), [len(sheet) for sheet in sheets]),
             filled[0].headed,
+            {name: rows for sheet in sheets for name, rows in sheet.short.items()},
         )
 
     def __len__(self) -> int:
@@ -73,6 +77,12 @@ class Sheet:
             numbers=self.numbers[wanted],
             origins=self.origins[wanted] if self.files else self.origins,
         )
+
+    def is_short(self) -> NDArray[np.bool_]:
+        pairs = [
+            (n << 40) + np.array(self.short[f]) for n, f in enumerate(self.files) if f in self.short
+        ]
+        return np.isin((self.origins.astype(np.int64) << 40) + self.numbers, np.concatenate(pairs))
 
     def text(self, name: str, limit: int | None = None) -> pa.ChunkedArray:
         """Return a column, or its first rows, as trimmed text with null for a blank."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,20 @@ def read_splits(sheet: Sheet, values: Any, warnings: list[str]) -> pa.Dictionary
             f"{counted(int(unassigned.sum()), 'row')} without a split went to {home}, "
             f"starting with {sheet.place(unassigned.argmax())}."
         )
+    if pair := _lookalikes(names):
+        place = sheet.place((numbers == names.index(pair[1])).argmax())
+        warnings.append(f"{pair[0]} and {pair[1]} (in {place}) look alike, but are two splits.")
     return named(numbers, names)
+
+
+def _lookalikes(names: list[str]) -> tuple[str, str] | None:
+    """Return `train` with `training` or `trian`, but not with `train_extra`."""
+    for usual in sorted(SPLIT_WORDS.intersection(names)):
+        others = [n for n in names if n != usual and (n in SPLIT_WORDS or usual not in n)]
+        same = [name for name in others if name in SPLIT_WORDS and name.startswith(usual)]
+        if close := same or get_close_matches(usual, others, cutoff=0.75):
+            return usual, close[0]
+    return None
 
 
 def folder_splits(sheet: Sheet, keys: Any, list_folders: Sequence[str]) -> Any:

@@ -1,0 +1,61 @@
+"""Cells of a label column that name no class, as the rest of their rows show."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardkit.errors import ShardkitError
+from shardkit.packing.columns import codes, flags, named
+from shardkit.packing.sources.lists.sheet import Sheet
+from shardkit.packing.sources.lists.vocabulary import EXTENSION
+from shardkit.text import counted
+
+_ENOUGH_ROWS = 20  # to show that a label which occurs once is odd
+
+
+def without_false_labels(
+    label: Any, split: Any | None, keys: Any, absent: NDArray[np.bool_], classes: Collection[str]
+) -> pa.DictionaryArray:
+    """Blank the label of a row such as `Total,150`, and -1 where it fills whole splits."""
+    numbers, names = codes(label)
+    rows = np.flatnonzero(absent & _one_offs(numbers))
+    numbers[rows[~flags(pc.match_substring_regex(keys.take(rows), EXTENSION + "$"))]] = -1
+    if "-1" in names and "-1" not in classes:
+        marked = numbers == names.index("-1")
+        splits = np.zeros(len(numbers), np.int32) if split is None else codes(split)[0]
+        if not np.isin(splits[~marked & (numbers >= 0)], np.unique(splits[marked])).any():
+            numbers[marked] = -1
+    return named(numbers, names)
+
+
+def check_short_rows(sheet: Sheet, label: Any, classes: Collection[str]) -> list[str]:
+    """A row that lacks a cell may hold the next column's value, or half a word, as its label."""
+    if not sheet.short:
+        return []
+    numbers, names = codes(label)
+    short = sheet.is_short() & (numbers >= 0)
+    once, whole = _one_offs(numbers), ~short & (numbers >= 0)
+    telling = whole.sum() >= _ENOUGH_ROWS and not (once & whole).any()
+    for row in np.flatnonzero(short & once & telling):
+        if names[numbers[row]] not in classes:
+            raise ShardkitError(
+                f"There are fewer cells in {sheet.place(row)} than in the header, and no other row "
+                f"has its label, {names[numbers[row]]!r}. Complete it, with a separator for each "
+                "empty cell."
+            )
+    if not short.any():
+        return []
+    return [
+        f"Took the last columns to be empty in {counted(int(short.sum()), 'row')} with fewer "
+        f"cells than the header, starting with {sheet.place(short.argmax())}."
+    ]
+
+
+def _one_offs(numbers: NDArray[np.int32]) -> NDArray[np.bool_]:
+    return np.asarray((np.bincount(numbers + 1) == 1)[numbers + 1] & (numbers >= 0))

@@ -1,0 +1,155 @@
+"""Everyday sources that could shift a label or drop a class without a word."""
+
+import pytest
+
+import shardkit
+from tests.support import inline
+from tests.support.sources import jpeg, write_tree
+
+
+@pytest.fixture
+def folder(source, dest):
+    def pack(names, given="", **options):
+        write_tree(source, names)
+        return inline.pack(source / given, dest, **options)
+
+    return pack
+
+
+@pytest.fixture
+def listed(source, dest):
+    """Pack a list whose nth row starts with the image n.jpg."""
+
+    def pack(header, rows, more="", name="list.csv", **options):
+        write_tree(source, [f"{n}.jpg" for n in range(len(rows))])
+        lines = "".join(f"{n}.jpg{row}\n" for n, row in enumerate(rows))
+        (source / name).write_text(header + lines + more)
+        return inline.pack(source / name, dest, **options)
+
+    return pack
+
+
+def labels(dest, split="train"):
+    return {record.key: record.label for record in shardkit.open_dataset(dest)[split]}
+
+
+def test_a_stray_folder_never_renumbers_integer_labels(folder, dest):
+    names = [f"{name}/1.jpg" for name in ("0", "2", "10", "misc")]
+    with pytest.raises(
+        shardkit.UsageError, match=r"'misc' \(of misc/1.jpg\).*'10' gets the label 1"
+    ):
+        folder(names)
+    folder(names, classes=["0", "misc", "2", "10"])
+    assert labels(dest)["2/1.jpg"] == 2
+
+
+@pytest.mark.parametrize("cells", [("0", "10", "-1"), ("0", "10", "unknown"), ("2", "2", "-1")])
+def test_a_stray_cell_never_renumbers_integer_labels(listed, cells):
+    with pytest.raises(shardkit.UsageError, match=rf"'{cells[2]}' \(of 2.jpg\)"):
+        listed("path,label\n", [f",{cell}" for cell in cells])
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        (["0", "1", "unknown"], "'unknown' (of unknown/1.jpg)"),
+        (["2", "10", "100000"], "'10' gets the label 0"),
+        (["2", "3", "4", "10", "ace", "jack", "king"], "--classes chooses the order"),
+        (["0", "1", "640"], "Only 3 of 641 classes have images"),
+    ],
+)
+def test_doubtful_numbering_is_pointed_out(folder, names, warning):
+    (given,) = folder([f"{name}/1.jpg" for name in names]).warnings
+    assert warning in given
+
+
+def test_a_split_of_minus_ones_is_unlabelled(listed, dest):
+    summary = listed("path,label,split\n", [",0,train", ",1,train", ",-1,test", ",-1,test"])
+    assert (summary.classes, summary.warnings) == (["0", "1"], [])
+    assert labels(dest) == {"0.jpg": 0, "1.jpg": 1}
+    assert labels(dest, "test") == {"2.jpg": None, "3.jpg": None}
+
+
+@pytest.mark.parametrize(("cells", "last"), [(("0", "1", "2"), ",640"), (("cat", "dog"), ",do")])
+def test_a_short_row_with_a_label_of_its_own_is_refused(listed, cells, last):
+    rows = [f",{cell},640" for cell in cells] * 10
+    with pytest.raises(shardkit.ShardkitError, match=f"fewer cells in row {len(rows) + 2} of"):
+        listed("path,label,width\n", [*rows, last])
+
+
+def test_a_short_row_with_a_usual_label_is_packed_and_named(listed, dest):
+    (warning,) = listed("path,label,width\n", [",0,640", ",1,640"] * 10 + [",1"]).warnings
+    assert "fewer cells than the header, starting with row 22" in warning
+    assert labels(dest)["20.jpg"] == 1
+
+
+@pytest.mark.parametrize("cells", [["cat", "dog"], ["0", "1"]])
+def test_a_row_of_totals_makes_no_class(listed, dest, cells):
+    assert listed("path,label\n", [f",{c}" for c in cells], "Total,150\n").classes == cells
+    assert inline.skipped(dest) == {"Total": "missing"}
+
+
+def test_a_class_whose_files_are_missing_keeps_its_label_and_is_named(listed):
+    summary = listed("path,label\n", [",ant", ",cat"], "gone.jpg,bee\n")
+    assert summary.classes == ["ant", "bee", "cat"]
+    assert summary.warnings == ["Skipping left 1 class without a training image: bee."]
+
+
+def test_a_class_that_only_fails_to_decode_in_training_is_named(folder):
+    files = dict.fromkeys(["train/a/1.jpg", "val/a/1.jpg", "val/b/1.jpg"], jpeg())
+    summary = folder(files | {"train/b/1.jpg": jpeg()[:200], "train/a/2.jpg": b""})
+    assert summary.warnings == ["Skipping left 1 class without a training image: b."]
+
+
+@pytest.mark.parametrize(("split", "options"), [("train", {}), ("val", {"split_name": "val"})])
+def test_a_text_list_of_one_split_keeps_its_labels(listed, dest, split, options):
+    listed("", [f" {n} {split}" for n in (0, 2, 10)], name="list.txt", **options)
+    assert labels(dest, split) == {"0.jpg": 0, "1.jpg": 2, "2.jpg": 10}
+
+
+def test_percentages_are_fractions(listed):
+    with pytest.raises(shardkit.UsageError, match=r"holds fractions, such as '12\.5%'"):
+        listed("path,label\n", [",12.5%", ",50%"])
+
+
+@pytest.mark.parametrize(("other", "alike"), [("training", 1), ("trian", 1), ("train_extra", 0)])
+def test_two_spellings_of_a_split_are_pointed_out(listed, other, alike):
+    summary = listed("path,split\n", [",train", f",{other}", ",test", ",val"], labels="none")
+    assert [f"train and {other} (in row 3" in w for w in summary.warnings] == [True] * alike
+
+
+@pytest.mark.parametrize(
+    ("names", "choice"),
+    [
+        (["train2017/1.jpg", "val2017/2.jpg"], None),
+        (["train_images/1.jpg", "test_images/2.jpg"], None),
+        (["seg_train/cat/1.jpg", "seg_test/cat/2.jpg"], "parent"),
+        (["w/train/cat/1.jpg", "w/val/cat/2.jpg"], "parent"),
+        (["cat/train/1.jpg", "cat/test/2.jpg", "dog/train/3.jpg"], "top"),
+    ],
+)
+def test_folders_that_look_like_splits_are_pointed_out(folder, names, choice):
+    (warning,) = folder(names, labels=choice).warnings
+    assert "look like splits" in warning
+
+
+def test_imagenets_class_names_do_not_look_like_splits(folder):
+    assert not folder(["bullet_train/1.jpg", "test_tube/1.jpg", "valley/1.jpg"]).warnings
+
+
+@pytest.mark.parametrize("given", ["", "*/*.jpg"])
+def test_a_link_to_a_folder_that_is_gone_is_named(folder, source, given):
+    write_tree(source, ["cat/1.jpg", "fox/1.jpg"])
+    (source / "dog").symlink_to(source / "unmounted")
+    (warning,) = folder([], given).warnings
+    assert "Nothing is behind the link dog." in warning
+
+
+def test_a_list_beside_unlabelled_images_is_suggested(folder):
+    (warning,) = folder({"train/a.jpg": jpeg(), "train/metadata.csv": b"file_name,label"}).warnings
+    assert "If train/metadata.csv holds them" in warning
+
+
+def test_files_that_a_glob_misses_by_letter_case_are_counted(folder):
+    summary = folder(["cat/1.jpg", "dog/1.jpg", "dog/2.JPG", "dog/3.png"], "*/*.jpg")
+    assert (summary.packed, summary.ignored) == (2, {"another letter case than the glob": 1})
