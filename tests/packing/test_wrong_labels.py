@@ -153,3 +153,29 @@ def test_a_list_beside_unlabelled_images_is_suggested(folder):
 def test_files_that_a_glob_misses_by_letter_case_are_counted(folder):
     summary = folder(["cat/1.jpg", "dog/1.jpg", "dog/2.JPG", "dog/3.png"], "*/*.jpg")
     assert (summary.packed, summary.ignored) == (2, {"another letter case than the glob": 1})
+
+
+def test_a_negated_set_in_a_glob_keeps_its_letter_case(folder, dest):
+    folder(["a/x1.jpg", "a/X2.jpg", "b/y.jpg"], "*/[!X]*.jpg")
+    assert labels(dest) == {"a/x1.jpg": 0, "b/y.jpg": 1}
+
+
+def test_minus_one_stays_a_class_in_an_append(listed, source, dest):
+    assert not listed("path,label\n", [",-1", ",1"]).warnings
+    write_tree(source, {"new.jpg": jpeg(), "more.csv": b"path,label\nnew.jpg,-1\n"})
+    inline.pack(source / "more.csv", dest, append=True, split_name="val")
+    assert inline.contents(dest)["val"] == {"new.jpg": "-1"}
+
+
+def test_an_id_whose_file_is_missing_keeps_its_class(source, dest):
+    write_tree(source, {"a.jpg": jpeg(), "c.jpg": jpeg()})
+    (source / "ids.csv").write_text("id,label\na,ant\nb,bee\nc,cat\n")
+    assert inline.pack(source / "ids.csv", dest).classes == ["ant", "bee", "cat"]
+
+
+def test_excluding_a_stray_keeps_integer_labels(folder, dest, tmp_path):
+    (tmp_path / "drop.txt").write_text("misc/1.jpg\n")
+    names = [f"{name}/1.jpg" for name in ("0", "2", "10", "misc")]
+    folder(names, exclude=tmp_path / "drop.txt")
+    assert labels(dest) == {"0/1.jpg": 0, "2/1.jpg": 2, "10/1.jpg": 10}
+    assert folder([], exclude=tmp_path / "drop.txt").status == "up_to_date"

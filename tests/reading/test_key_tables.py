@@ -52,3 +52,15 @@ def test_an_append_refuses_the_table_of_another_dataset(source, mixed_up):
 def test_a_repack_refuses_the_table_of_another_dataset(mixed_up, tmp_path):
     with pytest.raises(shardkit.DamagedDataset, match=f"{TABLE} is damaged"):
         inline.pack(mixed_up, tmp_path / "again")
+
+
+def test_a_table_is_rebuilt_without_the_columns_of_later_commits(source, dest):
+    write_tree(source, ["1.jpg", "2.jpg"])
+    (source / "one.csv").write_text("path,label,zoom\n1.jpg,cat,2\n")
+    (source / "two.csv").write_text("path,label,age\n2.jpg,cat,7\n")
+    inline.pack(source / "one.csv", dest)
+    inline.pack(source / "two.csv", dest, append=True)
+    before = (dest / TABLE).read_bytes()
+    (dest / TABLE).unlink()
+    assert shardkit.repair(dest).ok
+    assert (dest / TABLE).read_bytes() == before

@@ -48,7 +48,8 @@ def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np
     stray = f"The label {example(others[0])} is not an integer from 0 to 99,999 like the others"
     moved = next((n for n in numbers if int(classes[n]) != n), None)
     if moved is None:
-        found.warnings.append(f"{stray}. It is packed as the class {others[0]}.")
+        if len(others) <= _MAX_STRAYS and len(others) < len(numbers):
+            found.warnings.append(f"{stray}. It is packed as the class {others[0]}.")
         return
     effect = f"all count as names, and {classes[moved]!r} gets the label {moved}"
     if large or len(others) > _MAX_STRAYS:

@@ -83,10 +83,8 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
         before = [labels.BACKGROUND] * _lacks_background(inventory.classes, options.first_label)
         listed = before + inventory.classes
 
-    if listed is not None:  # an excluded image needs no class
-        allowed = set(listed)
-        unlisted = [number for number, name in enumerate(found.labels) if name not in allowed]
-        found.label[np.isin(found.label, unlisted) & found.left_out_as(EXCLUDED)] = -1
+    _blank_minus_ones(found, before if listed is None else listed)
+    _blank_excluded_strays(found, listed)
 
     def numbered() -> tuple[list[str], NDArray[np.int32]]:
         used = np.flatnonzero(np.bincount(found.label + 1, minlength=1)[1:])
@@ -109,6 +107,25 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
     if draft.meta and options.resize:
         found.warnings.append(out_of_step(draft.meta, "resized"))
     return draft
+
+
+def _blank_minus_ones(found: Candidates, classes: list[str]) -> None:
+    """Read -1 as no label if it fills every split that has it, as it does in many test sets."""
+    if "-1" in found.labels and "-1" not in classes:
+        marked = found.label == found.labels.index("-1")
+        others = found.split[~marked & (found.label >= 0)]
+        if not np.isin(others, np.unique(found.split[marked])).any():
+            found.label[marked] = -1
+
+
+def _blank_excluded_strays(found: Candidates, listed: list[str] | None) -> None:
+    """An excluded image needs no class outside --classes, and no name among numbers."""
+    if not (excluded := found.left_out_as(EXCLUDED)).any():
+        return
+    allowed = set(filter(labels.INTEGER.fullmatch, found.labels) if listed is None else listed)
+    strays = np.isin(found.label, [n for n, name in enumerate(found.labels) if name not in allowed])
+    if listed is not None or (allowed and excluded[strays].all()):
+        found.label[strays & excluded] = -1
 
 
 def out_of_step(meta: Iterable[str], how: str) -> str:

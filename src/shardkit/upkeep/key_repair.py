@@ -32,9 +32,10 @@ def rebuild_keys(
     checksum proves that they are those of the pack. `damaged` names the tables not to be read.
     """
     store, commit = workshop.store, origin.commit
-    name, schema = layout.keys_name(commit.version), keys.schema(manifest.meta)
+    then = manifest.at(commit.version)
+    name, schema = layout.keys_name(commit.version), keys.schema(then.meta)
     try:
-        packed = pa.concat_tables(_packed(store, manifest, origin, schema))
+        packed = pa.concat_tables(_packed(store, then, origin, schema))
     except DamagedDataset as error:
         raise Prevented(
             "it is made from its commit's shards and indexes, one of which is damaged"

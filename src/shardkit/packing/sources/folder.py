@@ -51,8 +51,9 @@ class FolderSource:
             return table
         below = pc.utf8_slice_codeunits(table["name"], len(self._escaped) + bool(self._escaped))
         regex, problem = glob_regex(escape_name(os.fsencode(self.pattern))), table["problem"]
-        keep = pc.match_substring_regex(below, regex, ignore_case=True)
-        almost = pc.and_not(keep, pc.match_substring_regex(below, regex))
+        exact = pc.match_substring_regex(below, regex)
+        almost = pc.and_not(pc.match_substring_regex(below, regex, ignore_case=True), exact)
+        keep = pc.or_(exact, almost)
         if "/" in self.pattern:  # either may hide files that match
             unread = pc.equal(problem, listing.UNREADABLE_FOLDER)
             dangling = pc.equal(problem, listing.DANGLING_LINK)

@@ -19,7 +19,7 @@ from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import Inventory
 from shardkit.packing.sources.lists import splits
 from shardkit.packing.sources.lists.cells import TEXT, joined
-from shardkit.packing.sources.lists.false_labels import check_short_rows, without_false_labels
+from shardkit.packing.sources.lists.false_labels import check_short_rows, without_totals
 from shardkit.packing.sources.lists.folder_labels import labels_from_folders
 from shardkit.packing.sources.lists.labels import read_labels
 from shardkit.packing.sources.lists.matching import match
@@ -96,9 +96,9 @@ def assemble(
         columns["split"] = split
 
     if label is not None and roles.label and not options.labels:
-        classes = set(listed_classes(options) or ())
-        label = without_false_labels(label, split, keys, flags(found["name"].is_null()), classes)
-        warnings += check_short_rows(sheet, label, classes)
+        if found["name"].null_count:
+            label = without_totals(label, sheet.text(roles.path), flags(found["name"].is_null()))
+        warnings += check_short_rows(sheet, label, set(listed_classes(options) or ()))
     unlabelled = np.zeros(len(sheet), bool)
     if label is not None and label.null_count < len(label):
         columns["label"] = label

@@ -19,18 +19,14 @@ from shardkit.text import counted
 _ENOUGH_ROWS = 20  # to show that a label which occurs once is odd
 
 
-def without_false_labels(
-    label: Any, split: Any | None, keys: Any, absent: NDArray[np.bool_], classes: Collection[str]
-) -> pa.DictionaryArray:
-    """Blank the label of a row such as `Total,150`, and -1 where it fills whole splits."""
+def without_totals(label: Any, paths: Any, absent: NDArray[np.bool_]) -> pa.DictionaryArray:
+    """Blank the label of a row such as `Total,150`. Among ids, it cannot be told from an image."""
     numbers, names = codes(label)
-    rows = np.flatnonzero(absent & _one_offs(numbers))
-    numbers[rows[~flags(pc.match_substring_regex(keys.take(rows), EXTENSION + "$"))]] = -1
-    if "-1" in names and "-1" not in classes:
-        marked = numbers == names.index("-1")
-        splits = np.zeros(len(numbers), np.int32) if split is None else codes(split)[0]
-        if not np.isin(splits[~marked & (numbers >= 0)], np.unique(splits[marked])).any():
-            numbers[marked] = -1
+    suspect = absent & _one_offs(numbers)
+    if suspect.any():
+        has_extension = flags(pc.match_substring_regex(paths, EXTENSION + "$"))
+        if has_extension[~absent].all():
+            numbers[suspect & ~has_extension] = -1
     return named(numbers, names)
 
 

@@ -62,7 +62,8 @@ def read_splits(sheet: Sheet, values: Any, warnings: list[str]) -> pa.Dictionary
 def _lookalikes(names: list[str]) -> tuple[str, str] | None:
     """Return `train` with `training` or `trian`, but not with `train_extra`."""
     for usual in sorted(SPLIT_WORDS.intersection(names)):
-        others = [n for n in names if n != usual and (n in SPLIT_WORDS or usual not in n)]
+        others = [n for n in names if n != usual and n[0] == usual[0]]
+        others = [name for name in others if name in SPLIT_WORDS or usual not in name]
         same = [name for name in others if name in SPLIT_WORDS and name.startswith(usual)]
         if close := same or get_close_matches(usual, others, cutoff=0.75):
             return usual, close[0]
