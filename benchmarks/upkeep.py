@@ -46,7 +46,7 @@ def write_index(store: Store, split: str, number: int, first: int, distinct: int
         "image_length": 50_000 + rows * 7919 % 50_000,
         "width": 200 + rows * 31 % 600,
         "height": 200 + rows * 37 % 401,
-        "crc32c": rows,
+        "crc32c": rows[-1] - rows,  # ends in the shard's, 0
         "content_hash": [hashlib.blake2s(b"%d" % n, digest_size=16).digest() for n in images],
         "group": [f"patient{n // 4}" for n in rows.tolist()],
         "note": [None] * PER_SHARD,
