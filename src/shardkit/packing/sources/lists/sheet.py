@@ -24,9 +24,8 @@ class Sheet:
     files: Sequence[str] = ()
     origins: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     headed: bool = True
-    short: Mapping[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # rows that lack cells, by file
+    # By file, the numbers of the rows that have fewer cells than the header.
+    short: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @classmethod
     def of_file(
