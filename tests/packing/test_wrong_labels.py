@@ -179,3 +179,102 @@ def test_excluding_a_stray_keeps_integer_labels(folder, dest, tmp_path):
     folder(names, exclude=tmp_path / "drop.txt")
     assert labels(dest) == {"0/1.jpg": 0, "2/1.jpg": 2, "10/1.jpg": 10}
     assert folder([], exclude=tmp_path / "drop.txt").status == "up_to_date"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["0.0", "2.0", "10.0", "unknown"],
+        ["0", "1", "-1", "unknown"],
+        ["1", "2", "misc", "old"],
+    ],
+)
+def test_strays_are_refused_beside_decimal_points_and_two_classes(listed, cells):
+    with pytest.raises(shardkit.UsageError, match="is not an integer from 0 to 99,999"):
+        listed("path,label\n", [f",{cell}" for cell in cells])
+
+
+def test_many_strays_beside_two_classes_are_pointed_out(listed):
+    (warning,) = listed("path,label\n", [",0", ",1"] * 5 + [",-1", ",odd", ",bad"]).warnings
+    assert "'0' gets the label 1" in warning
+
+
+def test_a_few_names_that_are_numbers_are_names(folder):
+    summary = folder([f"{name}/1.jpg" for name in ("737", "747", "a320", "a330")])
+    assert (summary.classes, summary.warnings) == (["737", "747", "a320", "a330"], [])
+
+
+@pytest.mark.parametrize(
+    ("first", "stored"), [(["0", "1", "other"], "1"), (["1.0", "1.5", "other"], "1.0")]
+)
+def test_a_decimal_point_adds_no_class_in_an_append(listed, source, dest, first, stored):
+    listed("path,label\n", [f",{cell}" for cell in first])
+    more = b"path,label\na.jpg,1.0\nb.jpg,other\n"
+    write_tree(source, {"a.jpg": jpeg(), "b.jpg": jpeg(), "more.csv": more})
+    assert inline.pack(source / "more.csv", dest, append=True, split_name="val").classes == first
+    assert inline.contents(dest)["val"] == {"a.jpg": stored, "b.jpg": "other"}
+
+
+def test_an_append_never_shifts_an_integer_past_a_stray(folder, dest):
+    folder(["0/1.jpg", "1/1.jpg", "misc/1.jpg"])
+    with pytest.raises(shardkit.UsageError, match="new class '2' gets the label 3"):
+        folder(["2/1.jpg"], append=True)
+    folder([], append=True, classes=["0", "1", "misc", "2"])
+    assert labels(dest)["2/1.jpg"] == 3
+
+
+@pytest.mark.parametrize("other", ["test", "val"])
+def test_text_lists_name_their_splits_together(source, dest, other):
+    write_tree(source, [f"{n}.jpg" for n in range(4)])
+    (source / "a.txt").write_text("0.jpg cat train\n1.jpg hot dog train\n")
+    (source / "b.txt").write_text(f"2.jpg cat {other}\n3.jpg hot dog {other}\n")
+    inline.pack(source / "*.txt", dest)
+    assert inline.contents(dest) == {
+        "train": {"0.jpg": "cat", "1.jpg": "hot dog"},
+        other: {"2.jpg": "cat", "3.jpg": "hot dog"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "last"),
+    [(["0", "1"], "Total"), (["ant", "bee"], "TOTAL:"), (["ant", "bee"], "Summe")],
+)
+def test_a_row_of_totals_among_ids_makes_no_class(source, dest, cells, last):
+    write_tree(source, ["a.jpg", "b.jpg"])
+    (source / "ids.csv").write_text(f"id,label\na,{cells[0]}\nb,{cells[1]}\n{last},15\n")
+    assert inline.pack(source / "ids.csv", dest).classes == cells
+
+
+def test_an_excluded_stray_stays_out_of_later_appends(folder, dest, tmp_path):
+    (tmp_path / "drop.txt").write_text("misc/1.jpg\nmisc/later.jpg\n")
+    folder([f"{name}/1.jpg" for name in ("0", "2", "misc")], exclude=tmp_path / "drop.txt")
+    assert folder(["3/1.jpg", "misc/later.jpg"], append=True).classes == ["0", "1", "2", "3"]
+    assert labels(dest) == {"0/1.jpg": 0, "2/1.jpg": 2, "3/1.jpg": 3}
+
+
+def test_an_excluded_minus_one_leaves_the_test_split_unlabelled(listed, dest, tmp_path):
+    (tmp_path / "drop.txt").write_text("2.jpg\n")
+    rows = [",0,train", ",1,train", ",-1,train", ",-1,test"]
+    listed("path,label,split\n", rows, exclude=tmp_path / "drop.txt")
+    listed("path,label,split\n", [*rows, ",-1,test"], append=True)
+    assert labels(dest) == {"0.jpg": 0, "1.jpg": 1}
+    assert labels(dest, "test") == {"3.jpg": None, "4.jpg": None}
+
+
+def test_a_folder_named_minus_one_is_pointed_out(folder):
+    warnings = folder(["train/0/a.jpg", "train/1/a.jpg", "test/-1/a.jpg"]).warnings
+    assert [w.startswith("Took -1 to mean no label in test.") for w in warnings] == [True]
+
+
+def test_minus_one_beside_a_single_class_is_pointed_out(listed):
+    warnings = listed("path,label,split\n", [",1,train", ",-1,test"]).warnings
+    assert any(w.startswith("Took -1 to mean no label in test.") for w in warnings)
+
+
+def test_labels_that_end_in_a_number_need_a_table_beside_ids(source, dest):
+    write_tree(source, ["007.jpg", "008.jpg"])
+    (source / "cars.txt").write_text("007 Van 2012\n008 Pickup Truck 2009\n")
+    with pytest.raises(shardkit.UsageError, match="If the id is '007', save the list as a CSV"):
+        inline.pack(source / "cars.txt", dest)
+    (source / "cars.csv").write_text("id,label\n007,Van 2012\n008,Pickup Truck 2009\n")
+    assert inline.pack(source / "cars.csv", dest).classes == ["Pickup Truck 2009", "Van 2012"]

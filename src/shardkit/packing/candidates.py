@@ -119,6 +119,15 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
 
 def exclude(found: Candidates, entries: set[tuple[str, str]]) -> set[tuple[str, str]]:
     """Leave out the images that (split, key) entries name. Return the entries that name none."""
+    hit, unused = named_rows(found, entries)
+    found.leave_out(hit, EXCLUDED, "named by --exclude")
+    return unused
+
+
+def named_rows(
+    found: Candidates, entries: set[tuple[str, str]]
+) -> tuple[Mask, set[tuple[str, str]]]:
+    """Return the images that (split, key) entries name, and the entries that name none."""
     keys = pa.array([key for _, key in entries], pa.large_string())
     rows = np.flatnonzero(columns.flags(pc.is_in(found.table["key"], keys)))
     hit, unused = np.zeros(len(found), bool), set(entries)
@@ -126,8 +135,7 @@ def exclude(found: Candidates, entries: set[tuple[str, str]]) -> set[tuple[str, 
         if matching := {(found.splits[found.split[row]], key), (ANY_SPLIT, key)} & entries:
             hit[row] = True
             unused -= matching
-    found.leave_out(hit, EXCLUDED, "named by --exclude")
-    return unused
+    return hit, unused
 
 
 def _whole(column: Any) -> pa.Array:

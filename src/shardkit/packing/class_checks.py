@@ -27,7 +27,8 @@ BySplit = dict[str, set[int]]
 
 def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np.int32]) -> None:
     """Refuse to renumber integer labels for the sake of a stray. For classes that we numbered."""
-    used = np.flatnonzero(np.bincount(label + 1, minlength=1)[1:]).tolist()
+    images = np.bincount(label + 1, minlength=1)[1:]
+    used = np.flatnonzero(images).tolist()
     numbers = [n for n in used if INTEGER.fullmatch(classes[n])]
     others = [n for n in used if not INTEGER.fullmatch(classes[n])]
 
@@ -43,12 +44,15 @@ def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np
         return
     large = all(re.fullmatch("[0-9]+", classes[n]) for n in others)
     negative = all(re.fullmatch("-[0-9]+", classes[n]) for n in others)
-    if not numbers or not (large or negative or len(others) < len(numbers)):
+    # Two classes, 0 and 1, are soon outnumbered by strays. Their images are not.
+    few = len(numbers) > 1 and all(int(classes[n]) < _FEW_CLASSES for n in numbers)
+    usual = len(others) < len(numbers) or (few and images[numbers].sum() >= images[others].sum())
+    if not numbers or not (large or negative or usual):
         return
     stray = f"The label {example(others[0])} is not an integer from 0 to 99,999 like the others"
     moved = next((n for n in numbers if int(classes[n]) != n), None)
     if moved is None:
-        if len(others) <= _MAX_STRAYS and len(others) < len(numbers):
+        if len(others) <= _MAX_STRAYS and usual:
             found.warnings.append(f"{stray}. It is packed as the class {others[0]}.")
         return
     effect = f"all count as names, and {classes[moved]!r} gets the label {moved}"
@@ -59,6 +63,25 @@ def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np
         f"{stray}. Beside it, {effect}. Correct it, or leave its images out or without a label. "
         "If it is a class, list all classes in the order of their labels with --classes."
     )
+
+
+def check_added_numbers(found: Candidates, known: Sequence[str], classes: Sequence[str]) -> None:
+    """Refuse a new integer whose own label a stray has taken, where the others have theirs."""
+    value = {n: int(name) for n, name in enumerate(classes) if INTEGER.fullmatch(name)}
+    moved = min((n for n in value if value[n] != n), default=-1)
+    others = [name for name in known if not INTEGER.fullmatch(name)]
+    if moved < len(known) or len(known) - len(others) < 2:
+        return
+    effect = (
+        f"The dataset has names beside its integer labels ({some(others)}), so the new class "
+        f"{classes[moved]!r} gets the label {moved}."
+    )
+    if len(others) <= _MAX_STRAYS:
+        raise UsageError(
+            f"{effect} Pack into a new dataset without them, or accept this by listing all "
+            "classes with --classes."
+        )
+    found.warnings.append(effect)
 
 
 def check_splits(

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
-from shardkit.packing import class_checks, columns, known, labels
-from shardkit.packing.candidates import Candidates, Mask, candidates_of, exclude
+from shardkit.packing import class_checks, columns, known, labels, strays
+from shardkit.packing.candidates import Candidates, Mask, candidates_of, exclude, named_rows
 from shardkit.packing.job import Run
 from shardkit.packing.line_files import read_exclusions
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import IMAGE_EXTENSIONS, Inventory
 from shardkit.packing.sources.detect import advice_on
 from shardkit.packing.sources.folders import TRAINING
+from shardkit.reading.key_tables import stored_exclusions
 from shardkit.text import commonest, counted, some
 
 
@@ -83,8 +84,10 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
         before = [labels.BACKGROUND] * _lacks_background(inventory.classes, options.first_label)
         listed = before + inventory.classes
 
-    _blank_minus_ones(found, before if listed is None else listed)
-    _blank_excluded_strays(found, listed)
+    excluded = _excluded(run, base, found)
+    if "-1" not in (before if listed is None else listed):
+        strays.blank_minus_ones(found, excluded, from_folders=run.source.kind in ("folder", "glob"))
+    strays.blank_excluded(found, excluded, before, listed)
 
     def numbered() -> tuple[list[str], NDArray[np.int32]]:
         used = np.flatnonzero(np.bincount(found.label + 1, minlength=1)[1:])
@@ -103,29 +106,19 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
     draft.awaited = awaited if base else awaited | inventory.exclusions
     if listed is None and not before:
         class_checks.check_numbering(found, classes, label)
+    elif listed is None:
+        class_checks.check_added_numbers(found, before, classes)
     class_checks.check_splits(run.job.store, base, found, classes, label)
     if draft.meta and options.resize:
         found.warnings.append(out_of_step(draft.meta, "resized"))
     return draft
 
 
-def _blank_minus_ones(found: Candidates, classes: list[str]) -> None:
-    """Read -1 as no label if it fills every split that has it, as it does in many test sets."""
-    if "-1" in found.labels and "-1" not in classes:
-        marked = found.label == found.labels.index("-1")
-        others = found.split[~marked & (found.label >= 0)]
-        if not np.isin(others, np.unique(found.split[marked])).any():
-            found.label[marked] = -1
-
-
-def _blank_excluded_strays(found: Candidates, listed: list[str] | None) -> None:
-    """An excluded image needs no class outside --classes, and no name among numbers."""
-    if not (excluded := found.left_out_as(EXCLUDED)).any():
-        return
-    allowed = set(filter(labels.INTEGER.fullmatch, found.labels) if listed is None else listed)
-    strays = np.isin(found.label, [n for n, name in enumerate(found.labels) if name not in allowed])
-    if listed is not None or (allowed and excluded[strays].all()):
-        found.label[strays & excluded] = -1
+def _excluded(run: Run, base: Manifest | None, found: Candidates) -> Mask:
+    """Return the images that this run's --exclude names, or an earlier one."""
+    now = found.left_out_as(EXCLUDED)
+    earlier = stored_exclusions(run.job.store, base.commits) if base else set()
+    return now | named_rows(found, earlier)[0] if earlier else now
 
 
 def out_of_step(meta: Iterable[str], how: str) -> str:

@@ -14,6 +14,7 @@ BACKGROUND = "background"
 MAX_CLASSES = 1_000_000
 
 INTEGER = re.compile(r"0*[0-9]{1,5}")
+_POINT_ZERO = re.compile(r"^(-?[0-9]+)[.,]00?$")
 
 
 def listed_classes(options: PackOptions) -> list[str] | None:
@@ -34,6 +35,10 @@ def listed_classes(options: PackOptions) -> list[str] | None:
     return names
 
 
+def without_point_zero(name: str) -> str:
+    return _POINT_ZERO.sub(r"\1", name)
+
+
 def number_classes(
     names: Sequence[str], known: Sequence[str], listed: Sequence[str] | None, first_label: int = 0
 ) -> tuple[list[str], list[int]]:
@@ -43,6 +48,9 @@ def number_classes(
     elif _are_numbers(names, known, first_label):
         return _numbered(names, known, first_label)
     else:
+        # A list gives `1.0` as `1` unless it also holds a fraction, as an earlier one may have.
+        spelled = {without_point_zero(name): name for name in known} | {n: n for n in known}
+        names = [spelled.get(name, name) for name in names]
         if known[first_label:] and _all_numbers(names) and not any(map(INTEGER.fullmatch, known)):
             raise UsageError(
                 f"The source's labels are numbers ({some(names)}), and the dataset's are names "

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from google_crc32c import value as crc32c
 
 from shardkit.errors import DamagedDataset, NotFound
+from shardkit.format.keys import EXCLUDED
 from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit, KeyTable
 from shardkit.reading.cache import Cache
@@ -36,6 +37,18 @@ def commit_keys(
     store: Store, commit: Commit, columns: Sequence[str] | None = None
 ) -> Iterator[pa.Table]:
     return key_batches(store, keys_name(commit.version), commit.keys, columns)
+
+
+def stored_exclusions(store: Store, commits: Sequence[Commit]) -> set[tuple[str, str]]:
+    """Return the (split, key) of all that --exclude has named, here or in a repacked dataset."""
+    commits = [c for c in commits if "exclude" in c.options or c.kind == "dataset"]
+    check_key_tables(store, commits)
+    return {
+        (row["split"], row["key"])
+        for commit in commits
+        for rows in commit_keys(store, commit, ["key", "split", "reason"])
+        for row in rows.filter(pc.equal(rows["reason"], EXCLUDED)).to_pylist()
+    }
 
 
 def key_batches(

@@ -15,13 +15,12 @@ import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound, UsageError
 from shardkit.format import meta
-from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.packing import columns
 from shardkit.packing.line_files import ANY_SPLIT
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import Inventory, check_count
-from shardkit.reading.key_tables import check_key_tables, commit_keys
+from shardkit.reading.key_tables import check_key_tables, commit_keys, stored_exclusions
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store, open_store
@@ -85,16 +84,10 @@ class DatasetSource:
 
     def _exclusions(self, manifest: Manifest, stored: pa.ChunkedArray) -> set[tuple[str, str]]:
         """Return what --exclude kept out of the source, which must stay out of its repack."""
-        commits = [c for c in manifest.commits if "exclude" in c.options or c.kind == self.kind]
-        tables = [
-            rows.filter(pc.equal(rows["reason"], EXCLUDED))
-            for rows in self._key_rows(commits, ["key", "split", "reason"])
-        ]
         divided = self.options.split or self.options.split_name
         entries = {
-            (ANY_SPLIT if divided else row["split"], row["key"])
-            for rows in tables
-            for row in rows.to_pylist()
+            (ANY_SPLIT if divided else split, key)
+            for split, key in stored_exclusions(self._store(), manifest.commits)
         }
         if not entries:
             return entries

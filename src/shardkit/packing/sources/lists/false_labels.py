@@ -17,16 +17,21 @@ from shardkit.packing.sources.lists.vocabulary import EXTENSION
 from shardkit.text import counted
 
 _ENOUGH_ROWS = 20  # to show that a label which occurs once is odd
+_TOTAL = r"(?i)^(?:(?:grand |sub)?totals?|sum|count):?$"
 
 
 def without_totals(label: Any, paths: Any, absent: NDArray[np.bool_]) -> pa.DictionaryArray:
-    """Blank the label of a row such as `Total,150`. Among ids, it cannot be told from an image."""
+    """Blank the label of a row such as `Total,150`: no file, and a label of its own."""
     numbers, names = codes(label)
     suspect = absent & _one_offs(numbers)
     if suspect.any():
         has_extension = flags(pc.match_substring_regex(paths, EXTENSION + "$"))
-        if has_extension[~absent].all():
-            numbers[suspect & ~has_extension] = -1
+        counts = [n for n, name in enumerate(names) if name.isdigit()]
+        # Among ids it could be a missing image, unless its word or its number stands out.
+        stands_out = flags(pc.match_substring_regex(paths, _TOTAL)) | (
+            np.isin(numbers, counts) & (len(counts) == 1)
+        )
+        numbers[suspect & ~has_extension & (has_extension[~absent].all() | stands_out)] = -1
     return named(numbers, names)
 
 

@@ -22,7 +22,7 @@ from shardkit.packing.sources.lists.delimited import read_delimited, sample_shee
 from shardkit.packing.sources.lists.formats import format_of
 from shardkit.packing.sources.lists.header import SAMPLE_ROWS, find_shape
 from shardkit.packing.sources.lists.json_lines import read_json, sample_json
-from shardkit.packing.sources.lists.lines import read_lines
+from shardkit.packing.sources.lists.lines import read_lines, with_splits
 from shardkit.packing.sources.lists.sheet import Sheet
 from shardkit.storage import open_file
 from shardkit.storage.threads import map_ahead
@@ -46,7 +46,7 @@ def read_start(name: str, location: str, options: PackOptions) -> Sheet:
             data = store.read(file_name)
         else:
             data = store.range_reader(file_name)(0, HEAD_BYTES)
-        return _read(Content(name, data, options.encoding), options, whole=False)
+        return with_splits([_read(Content(name, data, options.encoding), options, whole=False)])[0]
 
 
 def read_all(files: Mapping[str, str], options: PackOptions) -> Sheet:
@@ -57,7 +57,7 @@ def read_all(files: Mapping[str, str], options: PackOptions) -> Sheet:
             with _faults(content.name, options):
                 sheets.append(_read(content, options, whole=True))
             check_count(count := count + len(sheets[-1]))
-    return Sheet.combine(sheets)
+    return Sheet.combine(with_splits(sheets))
 
 
 def contents(files: Mapping[str, str], options: PackOptions) -> Generator[Content]:

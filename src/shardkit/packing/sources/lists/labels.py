@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.packing.columns import codes, extract, named
-from shardkit.packing.labels import listed_classes
+from shardkit.packing.labels import listed_classes, without_point_zero
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.lists.sheet import Sheet
 from shardkit.packing.sources.lists.vocabulary import GAP, GAP_WORDS, squeezed
@@ -125,6 +125,8 @@ def _canonical(spellings: list[str]) -> list[str | None]:
     """Undo what spreadsheets and pandas do to whole numbers: 3 as 3.0, and a gap as NaN."""
     numbers = _numbers(spellings)
     if numbers is None or _a_fraction(spellings):
+        if not _a_fraction(list(filter(_NUMBER.fullmatch, spellings))):  # as beside `unknown`
+            spellings = list(map(without_point_zero, spellings))
         return [
             None if re.fullmatch(GAP, t) else unicodedata.normalize("NFC", t) for t in spellings
         ]

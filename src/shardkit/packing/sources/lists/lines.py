@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TextIO
 
 import numpy as np
@@ -34,11 +36,28 @@ def read_lines(name: str, file: TextIO) -> Sheet:
     if len(sheet) and _is_header(sheet.columns["line"].values[0].as_py()):
         sheet = sheet.keep(np.arange(len(sheet)) > 0)
     paths, labels = _divide(sheet.columns["line"].values)
-    columns = {"path": Column(paths, "text")}
-    for role, values in _label_and_split(labels).items():
-        if values.null_count < len(values):
-            columns[role] = Column(pc.replace_substring_regex(values, '^"(.*)"$', r"\1"), "text")
-    return Sheet.of_file(name, columns, sheet.numbers)
+    columns = {"path": Column(paths, "text"), "label": Column(labels, "text")}
+    return replace(Sheet.of_file(name, columns, sheet.numbers), lines=True)
+
+
+def with_splits(sheets: Sequence[Sheet]) -> list[Sheet]:
+    """Finish the text lists among these, taking off a last word that names splits on every line.
+
+    The files decide together: `freight train` alone names no split, but beside `freight test` does.
+    """
+    labels = {n: sheet.columns["label"].values for n, sheet in enumerate(sheets) if sheet.lines}
+    divided = {n: pair for n, values in labels.items() if (pair := _label_and_split(values))}
+    named = {word for _, split in divided.values() for word in pc.unique(split).to_pylist()}
+    several, finished = len(named - {None}) > 1, list(sheets)
+    for n, values in labels.items():
+        parts = divided[n] if n in divided and (several or _is_clear(*divided[n])) else (values,)
+        columns = {"path": sheets[n].columns["path"]} | {
+            role: Column(pc.replace_substring_regex(part, '^"(.*)"$', r"\1"), "text")
+            for role, part in zip(("label", "split"), parts, strict=False)
+            if part.null_count < len(part)
+        }
+        finished[n] = replace(sheets[n], columns=columns, lines=False)
+    return finished
 
 
 def _is_header(line: str) -> bool:
@@ -48,16 +67,17 @@ def _is_header(line: str) -> bool:
     )
 
 
-def _label_and_split(labels: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
-    """Take off a last word that names splits on every line. `freight train` alone does not."""
-    if pc.all(matches(labels[:1000], _BEFORE_SPLIT)).as_py():
-        parts = pc.extract_regex(labels, f"^{_BEFORE_SPLIT}$")
-        label, split = (trimmed(pc.struct_field(parts, name)) for name in ("label", "split"))
-        clear = pc.or_(matches(label, r"-?[0-9]+"), matches(split, "(?i:val|valid|validation)"))
-        several = pc.count_distinct(split).as_py() > 1
-        if split.null_count == labels.null_count and (several or pc.all(clear).as_py()):
-            return {"label": label, "split": split}
-    return {"label": labels}
+def _label_and_split(labels: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray] | None:
+    if not pc.all(matches(labels[:1000], _BEFORE_SPLIT)).as_py():
+        return None
+    parts = pc.extract_regex(labels, f"^{_BEFORE_SPLIT}$")
+    label, split = (trimmed(pc.struct_field(parts, name)) for name in ("label", "split"))
+    return (label, split) if split.null_count == labels.null_count else None
+
+
+def _is_clear(label: pa.ChunkedArray, split: pa.ChunkedArray) -> bool:
+    clear = pc.or_(matches(label, r"-?[0-9]+"), matches(split, "(?i:val|valid|validation)"))
+    return bool(pc.all(clear).as_py())
 
 
 def _divide(lines: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:

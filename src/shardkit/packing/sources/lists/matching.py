@@ -122,6 +122,9 @@ def _check_slashed(
 def _nothing_found(sheet: Sheet, column: str, first: str, names: Any, root: str) -> UsageError:
     step = "Give their folder as --image-root, or the column of paths as --path-column."
     bare = pc.replace_substring_regex(names, EXTENSION + "$", "")
+    word = first.partition(" ")[0]
+    if word != first and pc.index(bare, word).as_py() >= 0:
+        step = f"If the id is {word!r}, save the list as a CSV with the header id,label."
     for forms in (names, bare):
         if below := forms.filter(pc.ends_with(forms, "/" + first)).to_pylist():
             # train/ and test/ often share ids, and the wrong one would mislabel every image.

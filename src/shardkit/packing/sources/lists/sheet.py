@@ -24,6 +24,7 @@ class Sheet:
     files: Sequence[str] = ()
     origins: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     headed: bool = True
+    lines: bool = False  # a text list, whose labels may still end in a split
     # By file, the numbers of the rows that have fewer cells than the header.
     short: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
@@ -56,7 +57,7 @@ class Sheet:
             [sheet.files[0] for sheet in sheets],
             np.repeat(np.arange(len(sheets), dtype=np.int32), [len(sheet) for sheet in sheets]),
             filled[0].headed,
-            {name: rows for sheet in sheets for name, rows in sheet.short.items()},
+            short={name: rows for sheet in sheets for name, rows in sheet.short.items()},
         )
 
     def __len__(self) -> int:
