@@ -278,3 +278,40 @@ def test_labels_that_end_in_a_number_need_a_table_beside_ids(source, dest):
         inline.pack(source / "cars.txt", dest)
     (source / "cars.csv").write_text("id,label\n007,Van 2012\n008,Pickup Truck 2009\n")
     assert inline.pack(source / "cars.csv", dest).classes == ["Pickup Truck 2009", "Van 2012"]
+
+
+@pytest.mark.parametrize("first", [["2.0", "V6"], ["0.0", "1.0", "2.0", "V6"]])
+def test_a_later_fraction_does_not_divide_a_class(listed, source, dest, first):
+    listed("path,label\n", [f",{cell}" for cell in first])
+    more = b"path,label\na.jpg,2.0\nb.jpg,1.6\nc.jpg,V6\n"
+    write_tree(source, {"a.jpg": jpeg(), "b.jpg": jpeg(), "c.jpg": jpeg(), "more.csv": more})
+    assert len(inline.pack(source / "more.csv", dest, append=True).classes) == len(first) + 1
+    assert labels(dest)["a.jpg"] == labels(dest)[f"{first.index('2.0')}.jpg"]
+
+
+@pytest.mark.parametrize("third", ["bus", "freight train val"])
+def test_a_list_of_freight_trains_names_no_split(source, dest, third):
+    write_tree(source, ["a.jpg", "b.jpg", "c.jpg"])
+    for name, rest in zip("abc", ["freight train", "bus val", third], strict=True):
+        (source / f"{name}.txt").write_text(f"{name}.jpg {rest}\n")
+    assert inline.pack(source / "*.txt", dest).classes == ["bus", "freight train"]
+
+
+def test_one_line_without_its_split_is_named(listed):
+    with pytest.raises(shardkit.ShardkitError, match=r"but row 7 of list\.txt does not"):
+        listed("", [" cat train", " cat test"] * 3 + [" cat"], name="list.txt")
+
+
+def test_a_no_break_space_divides_a_line(listed, dest):
+    listed("", [" cat train", "\xa0dog train", " dog\xa0test"], name="list.txt")
+    assert inline.contents(dest) == {
+        "train": {"0.jpg": "cat", "1.jpg": "dog"},
+        "test": {"2.jpg": "dog"},
+    }
+
+
+def test_excluded_strays_do_not_excuse_another(folder, tmp_path):
+    (tmp_path / "drop.txt").write_text("junk/1.jpg\ntmp/1.jpg\n")
+    names = [f"{name}/1.jpg" for name in ("0", "2", "10", "misc", "junk", "tmp")]
+    with pytest.raises(shardkit.UsageError, match="The label 'misc'"):
+        folder(names, exclude=tmp_path / "drop.txt")

@@ -27,6 +27,7 @@ BySplit = dict[str, set[int]]
 
 def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np.int32]) -> None:
     """Refuse to renumber integer labels for the sake of a stray. For classes that we numbered."""
+    label = np.where(found.left_out_as(EXCLUDED), -1, label)
     images = np.bincount(label + 1, minlength=1)[1:]
     used = np.flatnonzero(images).tolist()
     numbers = [n for n in used if INTEGER.fullmatch(classes[n])]
@@ -36,7 +37,7 @@ def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np
         return f"{classes[number]!r} (of {found.keys(label == number, 1)[0]})"
 
     if not others:
-        if len(classes) > max(_FEW_CLASSES, 2 * len(used)):
+        if used and len(classes) > max(_FEW_CLASSES, 2 * len(used)):
             found.warnings.append(
                 f"Only {len(used):,} of {len(classes):,} classes have images, because integer "
                 f"labels keep their numbers. The highest is {example(used[-1])}."

@@ -48,9 +48,9 @@ def number_classes(
     elif _are_numbers(names, known, first_label):
         return _numbered(names, known, first_label)
     else:
-        # A list gives `1.0` as `1` unless it also holds a fraction, as an earlier one may have.
+        # Whether a list gives `1.0` or `1` depends on its other labels, so either finds the class.
         spelled = {without_point_zero(name): name for name in known} | {n: n for n in known}
-        names = [spelled.get(name, name) for name in names]
+        names = [spelled.get(n) or spelled.get(without_point_zero(n), n) for n in names]
         if known[first_label:] and _all_numbers(names) and not any(map(INTEGER.fullmatch, known)):
             raise UsageError(
                 f"The source's labels are numbers ({some(names)}), and the dataset's are names "

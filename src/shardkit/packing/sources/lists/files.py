@@ -22,7 +22,8 @@ from shardkit.packing.sources.lists.delimited import read_delimited, sample_shee
 from shardkit.packing.sources.lists.formats import format_of
 from shardkit.packing.sources.lists.header import SAMPLE_ROWS, find_shape
 from shardkit.packing.sources.lists.json_lines import read_json, sample_json
-from shardkit.packing.sources.lists.lines import read_lines, with_splits
+from shardkit.packing.sources.lists.line_splits import with_splits
+from shardkit.packing.sources.lists.lines import read_lines
 from shardkit.packing.sources.lists.sheet import Sheet
 from shardkit.storage import open_file
 from shardkit.storage.threads import map_ahead

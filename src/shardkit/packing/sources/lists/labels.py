@@ -125,7 +125,8 @@ def _canonical(spellings: list[str]) -> list[str | None]:
     """Undo what spreadsheets and pandas do to whole numbers: 3 as 3.0, and a gap as NaN."""
     numbers = _numbers(spellings)
     if numbers is None or _a_fraction(spellings):
-        if not _a_fraction(list(filter(_NUMBER.fullmatch, spellings))):  # as beside `unknown`
+        numeric = list(filter(_NUMBER.fullmatch, spellings))
+        if len(numeric) > 1 and not _a_fraction(numeric):  # integers, beside a stray word
             spellings = list(map(without_point_zero, spellings))
         return [
             None if re.fullmatch(GAP, t) else unicodedata.normalize("NFC", t) for t in spellings

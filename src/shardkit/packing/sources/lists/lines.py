@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TextIO
 
@@ -19,10 +18,9 @@ from shardkit.packing.sources.lists.sheet import Sheet
 _BATCH_CHARACTERS = 4 << 20
 
 # Paths and labels may both hold spaces, so it is the extension that ends the path.
-_AFTER_EXTENSION = rf'^"?(?P<path>.*?{words.EXTENSION})"?\s+(?P<label>.+)$'
-_AFTER_ID = r"^(?P<path>\S+)\s+(?P<label>.+)$"
-_BEFORE_NUMBER = r"^(?P<path>.+?)\s+(?P<label>[0-9]+)$"
-_BEFORE_SPLIT = rf"(?P<label>(?:.*\s)?)(?P<split>(?i:{'|'.join(sorted(words.SPLIT_WORDS))}))"
+_AFTER_EXTENSION = rf'^"?(?P<path>.*?{words.EXTENSION})"?{words.SPACE}+(?P<label>.+)$'
+_AFTER_ID = rf"^(?P<path>\S+?){words.SPACE}+(?P<label>.+)$"
+_BEFORE_NUMBER = rf"^(?P<path>.+?){words.SPACE}+(?P<label>[0-9]+)$"
 
 
 def read_lines(name: str, file: TextIO) -> Sheet:
@@ -40,44 +38,11 @@ def read_lines(name: str, file: TextIO) -> Sheet:
     return replace(Sheet.of_file(name, columns, sheet.numbers), lines=True)
 
 
-def with_splits(sheets: Sequence[Sheet]) -> list[Sheet]:
-    """Finish the text lists among these, taking off a last word that names splits on every line.
-
-    The files decide together: `freight train` alone names no split, but beside `freight test` does.
-    """
-    labels = {n: sheet.columns["label"].values for n, sheet in enumerate(sheets) if sheet.lines}
-    divided = {n: pair for n, values in labels.items() if (pair := _label_and_split(values))}
-    named = {word for _, split in divided.values() for word in pc.unique(split).to_pylist()}
-    several, finished = len(named - {None}) > 1, list(sheets)
-    for n, values in labels.items():
-        parts = divided[n] if n in divided and (several or _is_clear(*divided[n])) else (values,)
-        columns = {"path": sheets[n].columns["path"]} | {
-            role: Column(pc.replace_substring_regex(part, '^"(.*)"$', r"\1"), "text")
-            for role, part in zip(("label", "split"), parts, strict=False)
-            if part.null_count < len(part)
-        }
-        finished[n] = replace(sheets[n], columns=columns, lines=False)
-    return finished
-
-
 def _is_header(line: str) -> bool:
     first, *rest = line.split()
     return words.rank(first, words.PATH_NAMES) is not None and all(
         words.rank(word, (*words.LABEL_NAMES, words.SPLIT_NAMES)) is not None for word in rest
     )
-
-
-def _label_and_split(labels: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray] | None:
-    if not pc.all(matches(labels[:1000], _BEFORE_SPLIT)).as_py():
-        return None
-    parts = pc.extract_regex(labels, f"^{_BEFORE_SPLIT}$")
-    label, split = (trimmed(pc.struct_field(parts, name)) for name in ("label", "split"))
-    return (label, split) if split.null_count == labels.null_count else None
-
-
-def _is_clear(label: pa.ChunkedArray, split: pa.ChunkedArray) -> bool:
-    clear = pc.or_(matches(label, r"-?[0-9]+"), matches(split, "(?i:val|valid|validation)"))
-    return bool(pc.all(clear).as_py())
 
 
 def _divide(lines: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:

@@ -36,6 +36,7 @@ UNASSIGNED = "unassigned"  # Vertex AI's word for no split
 GAP = r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)|\\N|NaN|<NA>"
 GAP_WORDS = {"nan", "na", "n/a", "null", "none"}
 
+SPACE = r"[\s\xa0]"  # Arrow's \s lacks the no-break space
 EXTENSION = rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})"
 
 # Formats that cannot be packed still show that a row is no header.
