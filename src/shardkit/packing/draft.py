@@ -84,10 +84,13 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
         before = [labels.BACKGROUND] * _lacks_background(inventory.classes, options.first_label)
         listed = before + inventory.classes
 
-    excluded = _excluded(run, base, found)
-    if "-1" not in (before if listed is None else listed):
-        strays.blank_minus_ones(found, excluded, from_folders=run.source.kind in ("folder", "glob"))
-    strays.blank_excluded(found, excluded, before, listed)
+    # Only a name that is no class yet can be a stray, so most appends read no exclusions here.
+    if unknown := set(found.labels).difference(before if listed is None else listed):
+        excluded = _excluded(run, base, found)
+        if "-1" in unknown:
+            from_folders = run.source.kind in ("folder", "glob")
+            strays.blank_minus_ones(found, excluded, from_folders=from_folders)
+        strays.blank_excluded(found, excluded, before, listed)
 
     def numbered() -> tuple[list[str], NDArray[np.int32]]:
         used = np.flatnonzero(np.bincount(found.label + 1, minlength=1)[1:])

@@ -11,8 +11,6 @@ from shardkit.text import some
 
 def blank_minus_ones(found: Candidates, excluded: Mask, *, from_folders: bool) -> None:
     """Read -1 as no label if it fills every split that has it, as it does in many test sets."""
-    if "-1" not in found.labels:
-        return
     marked = found.label == found.labels.index("-1")
     others = ~marked & (found.label >= 0) & ~excluded
     splits = np.unique(found.split[marked & ~excluded])

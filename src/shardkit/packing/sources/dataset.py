@@ -15,7 +15,7 @@ import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound, UsageError
 from shardkit.format import meta
-from shardkit.format.manifest import Commit, Manifest
+from shardkit.format.manifest import Manifest
 from shardkit.packing import columns
 from shardkit.packing.line_files import ANY_SPLIT
 from shardkit.packing.options import PackOptions
@@ -111,16 +111,13 @@ class DatasetSource:
 
     def _meta_rows(self, manifest: Manifest, types: Mapping[str, str]) -> pa.Table:
         wanted = ["key", "split", *(meta.PREFIX + name for name in types)]
+        check_key_tables(store := self._store(), manifest.commits)
         tables = [
             rows.filter(rows["shard"].is_valid()).drop_columns("shard")
-            for rows in self._key_rows(manifest.commits, [*wanted, "shard"])
+            for commit in manifest.commits
+            for rows in commit_keys(store, commit, [*wanted, "shard"])
         ]
         return pa.concat_tables(tables, promote_options="default").sort_by(_ORDER)
-
-    def _key_rows(self, commits: list[Commit], names: list[str]) -> Generator[pa.Table]:
-        check_key_tables(store := self._store(), commits)
-        for commit in commits:
-            yield from commit_keys(store, commit, names)
 
     def _store(self) -> Store:
         return open_store(self.root, self.options.access)

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
 from shardkit.packing.columns import codes, flags, named
+from shardkit.packing.sources.lists.cells import matches
 from shardkit.packing.sources.lists.sheet import Sheet
 from shardkit.packing.sources.lists.vocabulary import EXTENSION
 from shardkit.text import counted
 
 _ENOUGH_ROWS = 20  # to show that a label which occurs once is odd
-_TOTAL = r"(?i)^(?:(?:grand |sub)?totals?|sum|count):?$"
+_TOTAL = r"(?i:(?:grand |sub)?totals?|sum|count):?"
 
 
 def without_totals(label: Any, paths: Any, absent: NDArray[np.bool_]) -> pa.DictionaryArray:
@@ -28,9 +29,8 @@ def without_totals(label: Any, paths: Any, absent: NDArray[np.bool_]) -> pa.Dict
         has_extension = flags(pc.match_substring_regex(paths, EXTENSION + "$"))
         counts = [n for n, name in enumerate(names) if name.isdigit()]
         # Among ids it could be a missing image, unless its word or its number stands out.
-        stands_out = flags(pc.match_substring_regex(paths, _TOTAL)) | (
-            np.isin(numbers, counts) & (len(counts) == 1)
-        )
+        only_number = np.isin(numbers, counts) & (len(counts) == 1)
+        stands_out = flags(matches(paths, _TOTAL)) | only_number
         numbers[suspect & ~has_extension & (has_extension[~absent].all() | stands_out)] = -1
     return named(numbers, names)
 

@@ -69,8 +69,10 @@ def _divide(sheet: Sheet, whole: pa.ChunkedArray) -> _Divided | None:
 
 
 def _is_clear(pair: _Divided) -> bool:
-    clear = pc.or_(matches(pair.label, r"-?[0-9]+"), matches(pair.split, "(?i:val(id(ation)?)?)"))
-    return len(_distinct(pair.split)) > 1 or bool(pc.all(clear).as_py())
+    if len(_distinct(pair.split)) > 1:
+        return True
+    validation = matches(pair.split, "(?i:val|valid|validation)")
+    return bool(pc.all(pc.or_(matches(pair.label, r"-?[0-9]+"), validation)).as_py())
 
 
 def _distinct(*columns: pa.ChunkedArray) -> set[str]:
