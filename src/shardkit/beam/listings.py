@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from shardkit.format.parquet import open_parquet
 from shardkit.packing.job import Job, unique
 from shardkit.packing.journal import folder_of
 from shardkit.packing.sinks import write_parquet
@@ -30,7 +30,7 @@ def store_listing(job: Job, version: int, table: pa.Table) -> list[str]:
 
 def load_listings(job: Job, names: Iterable[str]) -> Iterator[pa.Table]:
     for data in map_ahead(job.store.read, names, threads=_READERS):
-        yield pq.ParquetFile(pa.BufferReader(data)).read()
+        yield open_parquet(pa.BufferReader(data)).read(use_threads=False)
 
 
 def clear_listings(job: Job) -> None:

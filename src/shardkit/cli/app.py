@@ -53,7 +53,9 @@ def main() -> None:
     gc.set_threshold(100_000)  # loading makes many objects and no garbage
     forking.allow()
     status: Future[int | str | None] = Future()
-    threading.Thread(target=_run, args=[status], daemon=True).start()
+    thread = threading.Thread(target=_run, args=[status], daemon=True)
+    thread.start()
+    thread.join()  # or it might free a native object while the interpreter ends, which aborts
     code = status.result()
     gc.freeze()  # or the interpreter would search all that was loaded for garbage before it ends
     sys.exit(code)

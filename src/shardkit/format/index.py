@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardkit.format.frames import FOOTER_BYTES, HEADER_BYTES
 from shardkit.format.layout import MAX_RECORD_BYTES
 from shardkit.format.manifest import Shard
+from shardkit.format.parquet import open_parquet
 
 SCHEMA = pa.schema(
     [
@@ -58,7 +58,7 @@ def decode_index(data: bytes, shard: Shard, classes: int, columns: Sequence[str]
     """Return RECORD_COLUMNS and `columns`. Raises ValueError unless the rows tile the shard."""
     names = list(dict.fromkeys([*RECORD_COLUMNS, *columns]))
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = open_parquet(pa.BufferReader(data))
         if file.metadata.num_rows != shard.records:
             raise ValueError(f"it has {file.metadata.num_rows:,} rows, not {shard.records:,}")
         table = file.read(names, use_threads=False).combine_chunks()

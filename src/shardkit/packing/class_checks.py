@@ -140,7 +140,7 @@ def _labels_in(store: Store, tables: Mapping[str, KeyTable]) -> tuple[BySplit, B
     skipped: BySplit = {}
     for name, table in tables.items():
         for rows in key_batches(store, name, table, names := ["split", "label", "reason"]):
-            for row in rows.group_by(names).aggregate([]).to_pylist():
+            for row in rows.group_by(names, use_threads=False).aggregate([]).to_pylist():
                 if row["reason"] != EXCLUDED:
                     labels = skipped if row["reason"] else packed
                     labels.setdefault(row["split"], set()).add(row["label"])

@@ -81,7 +81,8 @@ def compare(run: Run, manifest: Manifest, found: Candidates, labels: NDArray[np.
     if match.awaited.any():
         unpacked = (state == NEW) | (state == SKIPPED)
         found.leave_out(match.awaited & unpacked, EXCLUDED, "named by an earlier --exclude")
-    gone = pa.concat_tables([_NO_KEYS, *match.gone]).group_by(["split", "key"]).aggregate([])
+    repeated = pa.concat_tables([_NO_KEYS, *match.gone])
+    gone = repeated.group_by(["split", "key"], use_threads=False).aggregate([])
     return Known(state, changed | unsure, gone.sort_by("key"), caveat)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from shardkit.format import keys
 from shardkit.format.manifest import KeyTable
+from shardkit.format.parquet import open_parquet
 from shardkit.packing import columns
 from shardkit.packing.arrange import Placed
 from shardkit.packing.draft import Draft
@@ -55,7 +55,7 @@ def write_plan_files(
 
 def task_rows(store: Store, plan: str, task: Task) -> Iterator[pa.Table]:
     with store.open(_part_name(plan, task.part)) as file:
-        part = pq.ParquetFile(file, page_checksum_verification=True)
+        part = open_parquet(file, page_checksum_verification=True)
         for group in range(task.first_group, task.first_group + task.groups):
             yield part.read_row_group(group, use_threads=False)
 

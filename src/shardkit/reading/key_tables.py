@@ -17,6 +17,7 @@ from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit, KeyTable
+from shardkit.format.parquet import open_parquet
 from shardkit.reading.cache import Cache
 from shardkit.reading.checksums import checksum_of
 from shardkit.storage import Store
@@ -84,7 +85,7 @@ def _footer(store: Store, name: str, table: KeyTable) -> pq.FileMetaData:
 @contextmanager
 def _opened(store: Store, name: str, footer: pq.FileMetaData) -> Iterator[pq.ParquetFile]:
     with _naming_damage(store, name), store.open(name) as file:
-        yield pq.ParquetFile(file, metadata=footer, page_checksum_verification=True)
+        yield open_parquet(file, metadata=footer, page_checksum_verification=True)
 
 
 def _row_group(file: pq.ParquetFile, group: int, columns: Sequence[str] | None) -> pa.Table:

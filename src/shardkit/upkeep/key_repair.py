@@ -114,7 +114,9 @@ def _skipped_rows(
     if rows:
         folders = pc.replace_substring_regex(packed["key"], "[^/]*$", "", max_replacements=1)
         pairs = pa.table({"folder": folders, "label": packed["label"]})
-        for pair in pairs.group_by(["folder", "label"]).aggregate([]).to_pylist():
+        for pair in (
+            pairs.group_by(["folder", "label"], use_threads=False).aggregate([]).to_pylist()
+        ):
             labels[pair["folder"]].append(pair["label"])
     for row, stat in zip(rows, origin.stats([row["key"] for row in rows]), strict=True):
         near = labels[row["key"][: row["key"].rfind("/") + 1]]

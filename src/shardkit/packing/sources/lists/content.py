@@ -16,8 +16,15 @@ HEAD_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Content:
     name: str
-    data: bytes
+    data: pa.Buffer
     encoding: str | None
+
+    @classmethod
+    def of(cls, name: str, data: bytes, encoding: str | None) -> Content:
+        """Copy `data` to Arrow's memory, which its threads can free after Python has ended."""
+        copy = pa.allocate_buffer(len(data))
+        pa.FixedSizeBufferWriter(copy).write(data)
+        return cls(name, copy, encoding)
 
     @property
     def utf8(self) -> bool:
@@ -26,21 +33,21 @@ class Content:
     @property
     def gzipped(self) -> bool:
         # Not by name: Cloud Storage unzips an object whose Content-Encoding is gzip.
-        return self.data.startswith(_GZIP)
+        return bytes(self.data[: len(_GZIP)]) == _GZIP
 
     @property
     def _codec(self) -> str:
         return "utf-8-sig" if self.utf8 else str(self.encoding)
 
     def binary(self) -> pa.NativeFile:
-        return pa.input_stream(pa.py_buffer(self.data), "gzip" if self.gzipped else None)
+        return pa.input_stream(self.data, "gzip" if self.gzipped else None)
 
     def text(self, newline: str | None = None) -> io.TextIOWrapper:
         return io.TextIOWrapper(self.binary(), self._codec, newline=newline)
 
     def head(self) -> str:
         """Return the first whole lines. It is enough that `data` holds the first HEAD_BYTES."""
-        start = self.data[:HEAD_BYTES]
+        start = bytes(self.data[:HEAD_BYTES])
         if self.gzipped:
             start = zlib.decompressobj(wbits=31).decompress(start, HEAD_BYTES)
         text = codecs.getincrementaldecoder(self._codec)().decode(start)

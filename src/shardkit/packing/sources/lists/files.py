@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardkit.errors import NotFound, ShardkitError
+from shardkit.format.parquet import open_parquet
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.base import check_count
 from shardkit.packing.sources.lists.cells import Column
@@ -47,7 +47,9 @@ def read_start(name: str, location: str, options: PackOptions) -> Sheet:
             data = store.read(file_name)
         else:
             data = store.range_reader(file_name)(0, HEAD_BYTES)
-        return with_splits([_read(Content(name, data, options.encoding), options, whole=False)])[0]
+        return with_splits([_read(Content.of(name, data, options.encoding), options, whole=False)])[
+            0
+        ]
 
 
 def read_all(files: Mapping[str, str], options: PackOptions) -> Sheet:
@@ -66,7 +68,7 @@ def contents(files: Mapping[str, str], options: PackOptions) -> Generator[Conten
         store, file_name = open_file(files[name], options.access)
         if status := store.stat(file_name):
             _check_size(files[name], status.size)
-        return Content(name, store.read(file_name), options.encoding)
+        return Content.of(name, store.read(file_name), options.encoding)
 
     return map_ahead(load, files, threads=4, budget=4)
 
@@ -82,7 +84,7 @@ def _check_size(location: str, size: int) -> None:
 def _read(content: Content, options: PackOptions, *, whole: bool) -> Sheet:
     kind = format_of(content.name)
     if kind == "parquet":
-        data = content.binary().read() if content.gzipped else content.data
+        data = content.binary().read_buffer() if content.gzipped else content.data
         return _read_parquet(content.name, pa.BufferReader(data), whole=whole)
     if kind == "json":
         return read_json(content) if whole else sample_json(content)
@@ -94,7 +96,7 @@ def _read(content: Content, options: PackOptions, *, whole: bool) -> Sheet:
 
 
 def _read_parquet(name: str, source: Any, *, whole: bool) -> Sheet:
-    file = pq.ParquetFile(source)
+    file = open_parquet(source)
     check_count(file.metadata.num_rows)
     if whole:
         table = file.read()
