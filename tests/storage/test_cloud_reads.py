@@ -9,6 +9,7 @@ import pytest
 from google.cloud import storage
 
 from shardkit.errors import Conflict, StorageError
+from shardkit.format.parquet import open_parquet
 from shardkit.storage import Access, open_store
 from shardkit.storage.cloud import connections, downloads, service
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
@@ -134,7 +135,8 @@ def test_a_row_group_is_read_without_the_rest_of_its_file(gcs, cloud):
     table = pa.table({"data": [rng.randbytes(1000) for _ in range(4000)]})
     pq.write_table(table, sink := io.BytesIO(), row_group_size=100)
     gcs.put("bucket", "table", sink.getvalue())
-    assert pq.ParquetFile(cloud.open("table")).read_row_group(7) == table.slice(700, 100)
+    rows = open_parquet(cloud.open("table")).read_row_group(7, use_threads=False)
+    assert rows == table.slice(700, 100)
     assert len(gcs.log) <= 4
     assert sum(request.sent for request in gcs.log) < sink.tell() / 10
 

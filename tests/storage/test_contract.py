@@ -13,6 +13,7 @@ import pytest
 from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, NotFound, StorageError
+from shardkit.format.parquet import open_parquet
 from shardkit.storage import Access, listing, open_store
 from shardkit.storage.excerpts import Excerpt
 from tests.support.stores import ODD_NAMES, listed, write
@@ -169,7 +170,8 @@ def test_pyarrow_reads_a_row_group_from_an_open_file(store):
     pq.write_table(pa.table({"n": range(1000)}), sink := io.BytesIO(), row_group_size=100)
     store.create("table", sink.getvalue())
     with store.open("table") as file:
-        assert pq.ParquetFile(file).read_row_group(3)["n"].to_pylist() == list(range(300, 400))
+        rows = open_parquet(file).read_row_group(3, use_threads=False)
+    assert rows["n"].to_pylist() == list(range(300, 400))
 
 
 def test_a_writer_whose_block_raises_leaves_no_file(store):

@@ -114,9 +114,8 @@ def _skipped_rows(
     if rows:
         folders = pc.replace_substring_regex(packed["key"], "[^/]*$", "", max_replacements=1)
         pairs = pa.table({"folder": folders, "label": packed["label"]})
-        for pair in (
-            pairs.group_by(["folder", "label"], use_threads=False).aggregate([]).to_pylist()
-        ):
+        distinct = pairs.group_by(["folder", "label"], use_threads=False).aggregate([])
+        for pair in distinct.to_pylist():
             labels[pair["folder"]].append(pair["label"])
     for row, stat in zip(rows, origin.stats([row["key"] for row in rows]), strict=True):
         near = labels[row["key"][: row["key"].rfind("/") + 1]]

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.parquet import open_parquet
 from shardkit.packing.options import PackOptions
 from shardkit.packing.sources.lists import RowsSource, rows_table
 
@@ -27,7 +28,7 @@ def inventory_of(root, *batches, **keywords):
     tables = []
     for batch in batches:
         pq.write_table(rows_table(batch, options), file := io.BytesIO())
-        tables.append(pq.read_table(file))
+        tables.append(open_parquet(file).read(use_threads=False))
     return RowsSource(options).inventory(tables, {})
 
 

@@ -47,9 +47,8 @@ def read_start(name: str, location: str, options: PackOptions) -> Sheet:
             data = store.read(file_name)
         else:
             data = store.range_reader(file_name)(0, HEAD_BYTES)
-        return with_splits([_read(Content.of(name, data, options.encoding), options, whole=False)])[
-            0
-        ]
+        content = Content.of(name, data, options.encoding)
+        return with_splits([_read(content, options, whole=False)])[0]
 
 
 def read_all(files: Mapping[str, str], options: PackOptions) -> Sheet:
