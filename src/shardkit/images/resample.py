@@ -57,11 +57,11 @@ def _chroma_sums(pixels: Pixels) -> NDArray[np.uint16]:
     pairs = pixels[::2].astype(np.uint16)
     pairs[: len(pixels) // 2] += pixels[1::2]
     pairs[len(pixels) // 2 :] *= 2  # a last row or column without a partner counts twice
-    # Adding every neighbour is faster than picking every other one first.
-    squares = np.empty_like(pairs)
-    np.add(pairs[:, :-1], pairs[:, 1:], out=squares[:, :-1])
-    squares[:, -1] = 2 * pairs[:, -1]
-    return squares[:, ::2, 1:].transpose(0, 2, 1)
+    left, right = (pairs[:, first::2, 1:].transpose(0, 2, 1) for first in (0, 1))
+    squares, whole = np.empty(left.shape, np.uint16), right.shape[2]
+    np.add(left[:, :, :whole], right, out=squares[:, :, :whole], order="C")
+    squares[:, :, whole:] = 2 * left[:, :, whole:]
+    return squares
 
 
 def _shrink_planes(
@@ -118,8 +118,9 @@ def _make_bands(
     span = int(offsets.max()) + 1
     matrix = np.zeros((new_length, span), np.float32)
     matrix[lines, offsets] = weights * gain
+    # Column-major weights make the pass across an image a quarter faster.
     return [
-        (slice(start, start + span), matrix[first : first + band_lines, : length - start])
+        (slice(start, start + span), matrix[first : first + band_lines, : length - start].copy("F"))
         for first, start in zip(count(0, band_lines), starts.tolist())
     ]
 
