@@ -14,13 +14,14 @@ from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import KeyTable, Manifest
 from shardkit.packing.candidates import Candidates
 from shardkit.packing.labels import INTEGER
-from shardkit.packing.sources.folders import TRAINING
+from shardkit.packing.sources.folders import TRAINING, USUAL_SPLITS
 from shardkit.reading.key_tables import key_batches
 from shardkit.storage import Store
 from shardkit.text import counted, some
 
 _MAX_STRAYS = 2  # with more, the numbers are likely names too, as those of playing cards are
 _FEW_CLASSES = 20
+_MOST = 0.75
 
 BySplit = dict[str, set[int]]
 
@@ -83,6 +84,24 @@ def check_added_numbers(found: Candidates, known: Sequence[str], classes: Sequen
             "classes with --classes."
         )
     found.warnings.append(effect)
+
+
+def check_split_words(found: Candidates, known: Sequence[str], classes: Sequence[str]) -> None:
+    """Notice a list whose new classes look like `cat train` and `cat holdout`."""
+    new = {name: name.rsplit(None, 1) for name in classes[len(known) :]}
+    pairs = {name: words for name, words in new.items() if len(words) == 2}
+    stems = {stem for stem, last in pairs.values() if last.lower() in USUAL_SPLITS}
+    suspects = [name for name, (stem, _) in pairs.items() if stem in stems]
+    if len(suspects) <= _MOST * len(new):
+        return
+    message = (
+        f"The last word of labels such as {suspects[0]!r} looks like a split. If it is one, save "
+        "the list as a CSV with the header path,label,split. If it belongs to the label, list "
+        "all classes with --classes."
+    )
+    if not stems.isdisjoint(known):
+        raise UsageError(message)
+    found.warnings.append(message)
 
 
 def check_splits(

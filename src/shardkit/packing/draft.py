@@ -111,6 +111,8 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
         class_checks.check_numbering(found, classes, label)
     elif listed is None:
         class_checks.check_added_numbers(found, before, classes)
+    if listed is None and run.source.kind == "list":
+        class_checks.check_split_words(found, before, classes)
     class_checks.check_splits(run.job.store, base, found, classes, label)
     if draft.meta and options.resize:
         found.warnings.append(out_of_step(draft.meta, "resized"))

@@ -15,6 +15,7 @@ MAX_CLASSES = 1_000_000
 
 INTEGER = re.compile(r"0*[0-9]{1,5}")
 _POINT_ZERO = re.compile(r"^(-?[0-9]+)[.,]00?$")
+_LEADING_ZEROS = re.compile(r"^0+(?=[0-9]+$)")
 
 
 def listed_classes(options: PackOptions) -> list[str] | None:
@@ -51,12 +52,9 @@ def number_classes(
         # Whether a list gives `1.0` or `1` depends on its other labels, so either finds the class.
         spelled = {without_point_zero(name): name for name in known} | {n: n for n in known}
         names = [spelled.get(n) or spelled.get(without_point_zero(n), n) for n in names]
-        if known[first_label:] and _all_numbers(names) and not any(map(INTEGER.fullmatch, known)):
-            raise UsageError(
-                f"The source's labels are numbers ({some(names)}), and the dataset's are names "
-                f"({some(known)}). Label the source by name, or, if the numbers are new classes, "
-                "list all classes in --classes."
-            )
+        if known[first_label:]:
+            _refuse_other_zeros(names, known)
+            _refuse_numbers(names, known)
         classes = list(known) or [BACKGROUND] * (first_label if names else 0)
         classes += sorted(set(names) - set(classes))
     if len(classes) > MAX_CLASSES:
@@ -66,6 +64,33 @@ def number_classes(
         )
     position = {name: label for label, name in enumerate(classes)}
     return classes, [position[name] for name in names]
+
+
+def _refuse_other_zeros(names: Sequence[str], known: Sequence[str]) -> None:
+    """Spreadsheets drop leading zeros, but folders named 7 and 007 may be two classes."""
+    stored = {_LEADING_ZEROS.sub("", without_point_zero(name)): name for name in known}
+    for name in sorted(set(names).difference(known)):
+        if twin := stored.get(_LEADING_ZEROS.sub("", without_point_zero(name))):
+            raise UsageError(
+                f"The source's label {name!r} and the dataset's class {twin!r} differ only in "
+                "leading zeros. Spell the labels as the dataset does, or, if they are new "
+                "classes, list all classes in --classes."
+            )
+
+
+def _refuse_numbers(names: Sequence[str], known: Sequence[str]) -> None:
+    """Refuse a source that seems to give the numbers of named classes."""
+    numbered = sum(INTEGER.fullmatch(name) is not None for name in known)
+    new = set(names).difference(known)
+    places = [n for n in new if n == "-1" or (INTEGER.fullmatch(n) and int(n) <= len(known))]
+    if (_all_numbers(names) and not numbered) or (
+        places and 2 * len(places) >= len(names) and 2 * numbered < len(known)
+    ):
+        raise UsageError(
+            f"The source's labels are numbers ({some(names)}), and the dataset's are names "
+            f"({some(known)}). Label the source by name, or, if the numbers are new classes, "
+            "list all classes in --classes."
+        )
 
 
 def _fixed(names: Sequence[str], known: Sequence[str], listed: Sequence[str]) -> list[str]:

@@ -154,6 +154,8 @@ def test_rows_are_numbered_as_a_spreadsheet_or_editor_shows_them(read, name, tex
         ("a.csv", "path,label,Label\ncat/1.jpg,a,b\n", "two columns named 'label'"),
         ("a.csv", "path,label\n,cat\n", "'path' of a.csv is empty"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-20], "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-14], "cut short"),
+        ("a.jsonl", '{"path": "cat', "JSON Lines: Unterminated string\\. Give"),
         ("a.parquet", parquet(ROWS)[:-9], "cut short"),
         ("a.jsonl", JSONL[:-9], "Row 3 of a.jsonl is not JSON Lines"),
         ("a.json", json.dumps(ROWS), "converts a JSON array"),

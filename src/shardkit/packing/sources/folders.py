@@ -13,6 +13,7 @@ from shardkit.text import counted, some
 
 TRAINING = ("train", "training")
 SPLIT_FOLDERS = frozenset({*TRAINING, "val", "valid", "validation", "test", "testing"})
+USUAL_SPLITS = SPLIT_FOLDERS | {"dev", "eval"}  # enough for a warning
 
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sorted(SPLIT_FOLDERS))})(?![a-z])")
 

@@ -47,10 +47,12 @@ class Content:
 
     def head(self) -> str:
         """Return the first whole lines. It is enough that `data` holds the first HEAD_BYTES."""
-        start = bytes(self.data[:HEAD_BYTES])
+        start, unzip = bytes(self.data[:HEAD_BYTES]), zlib.decompressobj(wbits=31)
         if self.gzipped:
-            start = zlib.decompressobj(wbits=31).decompress(start, HEAD_BYTES)
+            start = unzip.decompress(start, HEAD_BYTES)
         text = codecs.getincrementaldecoder(self._codec)().decode(start)
         if len(start) < HEAD_BYTES and len(self.data) < HEAD_BYTES:
+            if self.gzipped and not unzip.eof:
+                raise zlib.error("the compressed data ends early")
             return text
         return text[: max(text.rfind("\n"), text.rfind("\r")) + 1]

@@ -86,6 +86,7 @@ def _objects(name: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, A
             fault = "" if isinstance(row, dict) else "it is not an object"
         except (ValueError, RecursionError) as error:
             fault = getattr(error, "msg", "it is too large or too deep")
+            fault = fault.removesuffix(" at").removesuffix(" starting")  # a position would follow
         if fault:
             array = line.lstrip().startswith("[")
             raise ShardkitError(

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from shardkit.errors import UsageError
 from shardkit.packing.columns import codes, named
 from shardkit.packing.options import split_name
-from shardkit.packing.sources.folders import TRAINING
+from shardkit.packing.sources.folders import TRAINING, USUAL_SPLITS
 from shardkit.packing.sources.lists.cells import NO_TEXT, TEXT, matches
 from shardkit.packing.sources.lists.header import SAMPLE_ROWS
 from shardkit.packing.sources.lists.sheet import Sheet
@@ -92,12 +92,11 @@ def unused_splits(sheet: Sheet, keys: Any) -> list[str]:
 
 def unused_split_columns(sheet: Sheet, columns: Sequence[str]) -> list[str]:
     """Warn of a column that holds split names, but was not sure enough to be taken for them."""
-    usual = SPLIT_WORDS | {"dev", "eval"}
     for name in columns:
-        if usual.isdisjoint(pc.utf8_lower(sheet.text(name, SAMPLE_ROWS)).to_pylist()):
+        if USUAL_SPLITS.isdisjoint(pc.utf8_lower(sheet.text(name, SAMPLE_ROWS)).to_pylist()):
             continue
         values = pc.unique(pc.utf8_lower(sheet.text(name))).drop_null()
-        if len(values) <= _FEW_SPLITS and len(usual.intersection(values.to_pylist())) > 1:
+        if len(values) <= _FEW_SPLITS and len(USUAL_SPLITS.intersection(values.to_pylist())) > 1:
             return [
                 f"Every image goes to train, though column {name!r} says "
                 f"{some(sorted(values.to_pylist()))}. To follow it, name it with --split-column."
