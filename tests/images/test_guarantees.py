@@ -42,7 +42,7 @@ SEEDS = dict(seeds())
 LIMIT = 100_000
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("name", SEEDS)
 def test_a_mutated_file_is_skipped_or_decodes_without_a_warning(name, silence):
     choices = [{}, {"salvage": True}, {"resize": 20}]

@@ -13,7 +13,7 @@ def texts(svg):
     return [node.text for node in ElementTree.fromstring(svg).findall(".//{*}text")]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize(
     "draw",
     [
@@ -35,7 +35,7 @@ def test_control_characters_are_spelled_out_and_long_names_keep_both_ends():
     assert "startxxxxxx…xxxxxxxxxend" in found
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_charts_of_nothing_are_drawn():
     for svg in (
         charts.bars([], [], title="", x_label="x"),

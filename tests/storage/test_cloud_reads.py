@@ -6,12 +6,14 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import requests
 from google.cloud import storage
 
 from shardkit.errors import Conflict, StorageError
 from shardkit.format.parquet import open_parquet
 from shardkit.storage import Access, open_store
 from shardkit.storage.cloud import connections, downloads, service
+from shardkit.storage.cloud.connections import Connections
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
 from shardkit.storage.prices import request_price
 from tests.support.gcs_server import Faults
@@ -158,3 +160,12 @@ def test_an_open_file_never_mixes_two_generations(gcs, cloud):
 
 def test_a_million_reads_and_a_thousand_writes_cost_about_forty_cents():
     assert request_price(1_000_000, 1000) == pytest.approx(0.405)
+
+
+def test_connections_that_are_dropped_close_their_sockets(gcs):
+    pool = Connections(gcs.environment()["STORAGE_EMULATOR_HOST"], requests.Session())
+    pool.request("GET", "/storage/v1/b/bucket/o", {})
+    ((connection, _),) = pool._idle
+    socket = connection.sock
+    del pool
+    assert socket.fileno() == -1

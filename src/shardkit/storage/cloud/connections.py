@@ -6,8 +6,10 @@ import base64
 import os
 import ssl
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPMessage, HTTPSConnection
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -37,6 +39,7 @@ class Connections:
         self._host = url.netloc
         self._tls = _context(settings["verify"]) if url.scheme == "https" else None
         self._idle: deque[tuple[HTTPConnection, float]] = deque()
+        weakref.finalize(self, _close_all, self._idle)
         self._proxy = ""
         self._proxy_headers = {}
         if proxy := requests.utils.select_proxy(endpoint, settings["proxies"]):
@@ -114,8 +117,13 @@ class Connections:
         return response
 
     def close(self) -> None:
-        while connection := self._reuse():
-            connection.close()
+        _close_all(self._idle)
+
+
+def _close_all(idle: deque[tuple[HTTPConnection, float]]) -> None:
+    with suppress(IndexError):  # another thread may take the last
+        while True:
+            idle.pop()[0].close()
 
 
 def _context(verify: bool | str) -> ssl.SSLContext:
