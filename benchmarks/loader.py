@@ -18,9 +18,9 @@ import psutil
 
 import shardkit
 from shardkit.format.manifest import Checksum, Shard
-from shardkit.reading.epoch import Epoch, window_records
+from shardkit.loading.epoch import Epoch, window_records
+from shardkit.loading.state import Layout, State
 from shardkit.reading.manifests import load_manifest
-from shardkit.reading.state import Layout, State
 from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.local import LocalStore
 from shardkit.text import format_size

@@ -23,9 +23,9 @@ from PIL import Image
 import shardkit
 from shardkit.format import index, layout
 from shardkit.format.manifest import Checksum, Shard
-from shardkit.packing.sinks import write_parquet
 from shardkit.reading.manifests import load_manifest
 from shardkit.storage import Access, Store, open_store
+from shardkit.writing.sinks import write_parquet
 
 PER_SHARD = 1000
 CLASSES = 1000

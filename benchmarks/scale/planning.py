@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from benchmarks import measure, sets, tables
-from shardkit.packing import stages
-from shardkit.packing.job import Job
-from shardkit.packing.journal import Journal
-from shardkit.packing.plan_files import task_rows
-from shardkit.packing.sources.base import MAX_IMAGES
-from shardkit.packing.summary import SplitSummary
+from shardkit.commit.job import Job
+from shardkit.commit.journal import Journal
+from shardkit.commit.plan_files import task_rows
+from shardkit.commit.summary import SplitSummary
+from shardkit.engines import stages
+from shardkit.sources.base import MAX_IMAGES
 from shardkit.storage import Access, listing, open_store
 from shardkit.text import format_size
 

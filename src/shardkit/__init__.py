@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from shardkit.api import info, pack
     from shardkit.bench.results import Benchmark
     from shardkit.bench.run import benchmark
-    from shardkit.packing.summary import Summary
-    from shardkit.reading.batch import Batch
-    from shardkit.reading.dataset import Dataset, Split, open_dataset
-    from shardkit.reading.loader import Loader
+    from shardkit.commit.summary import Summary
+    from shardkit.dataset.splits import Dataset, Split, open_dataset
+    from shardkit.loading.batch import Batch
+    from shardkit.loading.loader import Loader
     from shardkit.reading.record import Record
     from shardkit.upkeep.auditing import audit
     from shardkit.upkeep.dataset_report import report
@@ -51,16 +51,16 @@ __all__ = [
 
 # Loaded on first use, so that `import shardkit` costs nothing.
 _HOMES = {
-    "Batch": "reading.batch",
+    "Batch": "loading.batch",
     "Benchmark": "bench.results",
-    "Dataset": "reading.dataset",
-    "Loader": "reading.loader",
+    "Dataset": "dataset.splits",
+    "Loader": "loading.loader",
     "Record": "reading.record",
-    "Split": "reading.dataset",
-    "Summary": "packing.summary",
+    "Split": "dataset.splits",
+    "Summary": "commit.summary",
     "benchmark": "bench.run",
     "info": "api",
-    "open_dataset": "reading.dataset",
+    "open_dataset": "dataset.splits",
     "pack": "api",
     "verify": "upkeep.verification",
     "repair": "upkeep.repairing",

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from shardkit.commit.job import Job, Location
+from shardkit.commit.summary import Summary, added_by
+from shardkit.engines.local import forking
+from shardkit.engines.local.pool import Pool
 from shardkit.errors import UsageError
-from shardkit.packing.job import Job, Location
-from shardkit.packing.local import forking
-from shardkit.packing.local.pool import Pool
-from shardkit.packing.summary import Summary, added_by
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.storage import Access, open_store
@@ -41,18 +41,18 @@ def pack(
     if runner is None and (beam_args or not wait):
         raise UsageError(f"{beam_args[0] if beam_args else '--no-wait'} needs --runner.")
     if runner is not None and not job.options.dry_run:
-        from shardkit.beam.launch import run_on_beam
+        from shardkit.engines.beam.launch import run_on_beam
 
         with reporting(progress) as display:
             summary = run_on_beam(job, runner, beam_args, wait=wait, progress=display)
     else:
         workers = job.options.workers or available_cores()
         # The pool comes first, before Beam or a progress bar has started a thread.
-        with Pool(workers, "shardkit.packing.local.engine", fork=forking.is_allowed()) as pool:
-            from shardkit.packing.local.engine import run_locally
+        with Pool(workers, "shardkit.engines.local.engine", fork=forking.is_allowed()) as pool:
+            from shardkit.engines.local.engine import run_locally
 
             if runner is not None:  # a dry run plans here, but must catch what the real one would
-                from shardkit.beam import flags
+                from shardkit.engines.beam import flags
 
                 flags.options_for(flags.runner_named(runner), beam_args)
             with reporting(progress) as display:

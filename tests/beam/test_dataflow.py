@@ -18,10 +18,12 @@ from google.cloud.dataflow_v1beta3 import TemplateMetadata
 from uv import find_uv_bin
 
 import shardkit
-from shardkit.beam import PackRows, dataflow, steps, watch
-from shardkit.beam.wheel import worker_requirements
-from shardkit.packing import settings, stages
-from shardkit.packing.job import Job
+from shardkit.beam import PackRows
+from shardkit.commit.job import Job
+from shardkit.engines import stages
+from shardkit.engines.beam import dataflow, steps, watch
+from shardkit.engines.beam.wheel import worker_requirements
+from shardkit.planning import settings
 from shardkit.progress import Progress
 from tests.beam.alike import OPTIONS, assert_alike, files_in, temporary
 from tests.beam.dataflow_service import DataflowService, run_graph, run_graph_with

@@ -8,7 +8,7 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import shardkit
-from shardkit.beam import flags
+from shardkit.engines.beam import flags
 from tests.beam.alike import OPTIONS, assert_alike, comparable, temporary
 from tests.support.sources import class_names, snapshot, write_tree
 

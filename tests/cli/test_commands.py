@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import shardkit
 from shardkit.cli.app import app
 from shardkit.cli.summaries import show_summary
-from shardkit.packing.summary import Summary
+from shardkit.commit.summary import Summary
 from shardkit.progress import reporting
 from tests.support.inline import cli
 from tests.support.sources import class_names, write_tree

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from shardkit.packing import balance
+from shardkit.planning import balance
 
 SIZES = {
     "photos": lambda rng, n: rng.lognormal(11.5, 0.6, n),

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import shardkit
+from shardkit.commit.journal import Journal
+from shardkit.engines import stages
 from shardkit.errors import NotFound, StorageError
-from shardkit.packing import stages
-from shardkit.packing.journal import Journal
 from shardkit.storage import Access, open_store
 from tests.support import inline
 from tests.support.sources import class_names, snapshot, write_tree

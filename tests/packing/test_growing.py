@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 import shardkit
-from shardkit.packing import known, settings, stages
-from shardkit.packing.journal import Journal
+from shardkit.commit.journal import Journal
+from shardkit.engines import stages
+from shardkit.planning import known, settings
 from tests.support import inline
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 

@@ -3,7 +3,7 @@
 import pytest
 
 import shardkit
-from shardkit.packing import stages
+from shardkit.engines import stages
 from shardkit.storage.cloud import uploads
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree

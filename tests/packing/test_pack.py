@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.packing import plan_files, stages, write
-from shardkit.packing.local.decoders import Decoders
-from shardkit.packing.sources import base
+from shardkit.commit import plan_files, write
+from shardkit.engines import stages
+from shardkit.engines.local.decoders import Decoders
+from shardkit.sources import base
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 

@@ -17,7 +17,7 @@ from tests.support.sources import class_names, jpeg, snapshot, write_tree
 SABOTAGE = """
 import os, signal, time
 from shardkit import images
-from shardkit.packing.local import engine, quarantine
+from shardkit.engines.local import engine, quarantine
 
 real = images.judge
 engine.STALL_SECONDS = quarantine.SECONDS_PER_IMAGE = float(os.environ.get("PATIENCE", 120))

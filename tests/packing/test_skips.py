@@ -3,7 +3,8 @@
 import pytest
 
 import shardkit
-from shardkit.packing import stages, write
+from shardkit.commit import write
+from shardkit.engines import stages
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 

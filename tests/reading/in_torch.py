@@ -10,8 +10,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import shardkit
-from shardkit.reading.crops import Crop
-from shardkit.reading.nvjpeg import decode_tensors
+from shardkit.loading.crops import Crop
+from shardkit.loading.nvjpeg import decode_tensors
 
 
 def split(path):

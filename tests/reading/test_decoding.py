@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from PIL.JpegImagePlugin import JpegImageFile
 
 import shardkit
-from shardkit.reading.crops import Crop
-from shardkit.reading.decoding import decode
+from shardkit.loading.crops import Crop
+from shardkit.loading.decoding import decode
 from tests.reading.pictures import FILES, centre, distance
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree

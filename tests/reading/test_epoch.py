@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from shardkit.errors import UsageError
 from shardkit.format.manifest import Checksum, Shard
-from shardkit.reading.epoch import Epoch
-from shardkit.reading.order import BlockOrder
-from shardkit.reading.permutations import permute
-from shardkit.reading.state import Identity, Layout, State
+from shardkit.loading.epoch import Epoch
+from shardkit.loading.order import BlockOrder
+from shardkit.loading.permutations import permute
+from shardkit.loading.state import Identity, Layout, State
 
 IDENTITY = Identity("id", 1, "train")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardkit
-from shardkit.reading import windows
+from shardkit.loading import windows
 from tests.support import inline
 from tests.support.sources import flip_bit, jpeg, write_tree
 from tests.support.threads import watch_threads

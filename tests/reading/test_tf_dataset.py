@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import shardkit
-from shardkit.reading import tf_dataset
+from shardkit.loading import tf_dataset
 from tests.reading.apart import call
 from tests.reading.pictures import FILES, centre, distance
 from tests.support.sources import flip_bit

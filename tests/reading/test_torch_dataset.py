@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import shardkit
-from shardkit.reading.crops import Crop
-from shardkit.reading.decoding import decode
+from shardkit.loading.crops import Crop
+from shardkit.loading.decoding import decode
 from tests.reading.apart import call
 from tests.reading.pictures import FILES, centre, distance
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import shardkit
-from shardkit.packing import stages
-from shardkit.packing.job import Job
+from shardkit.commit.job import Job
+from shardkit.engines import stages
 
 
 def planned(source, dest, **options):

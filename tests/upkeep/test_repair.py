@@ -7,7 +7,7 @@ import pytest
 
 import shardkit
 from shardkit.format import index
-from shardkit.packing import settings
+from shardkit.planning import settings
 from shardkit.storage.local import LocalStore
 from shardkit.upkeep import origins, repairing
 from shardkit.upkeep.workshop import Workshop

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.packing import commit
+from shardkit.commit import commit
 from tests.support.inline import pack
 from tests.support.sources import flip_bit, snapshot, write_tree
 

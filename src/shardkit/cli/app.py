@@ -17,8 +17,8 @@ import shardkit
 from shardkit.cli import audit, bench, demo, info, pack, repair, report, unpack, verify
 from shardkit.cli.common import show_json, warn
 from shardkit.cli.help import Program
+from shardkit.engines.local import forking
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.packing.local import forking
 
 
 @click.group(

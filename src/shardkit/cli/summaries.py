@@ -8,7 +8,7 @@ from shardkit.cli.common import show, show_table, warn
 from shardkit.text import commonest, counted, format_size, printable, some
 
 if TYPE_CHECKING:
-    from shardkit.packing.summary import Summary
+    from shardkit.commit.summary import Summary
 
 
 def show_warnings(summary: Summary) -> None:

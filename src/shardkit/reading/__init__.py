@@ -1,1 +1,1 @@
-"""Reading a dataset: records, epochs and the framework adapters."""
+"""A dataset's stored files, each read checked against its checksum."""

@@ -19,9 +19,9 @@ from shardkit.format.example import decode_meta
 from shardkit.format.frames import FOOTER_BYTES
 from shardkit.format.index import decode_index, max_index_bytes
 from shardkit.format.manifest import Manifest
+from shardkit.loading.permutations import Numbers
 from shardkit.reading.cache import Cache
 from shardkit.reading.index import Block, Index, Places
-from shardkit.reading.permutations import Numbers
 from shardkit.reading.record import Record
 from shardkit.storage import Store
 from shardkit.storage.base import REMOTE_READ_BYTES

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardkit.commit.job import Location
 from shardkit.format.manifest import Manifest
-from shardkit.packing import columns
-from shardkit.packing.job import Location
-from shardkit.packing.options import flag
-from shardkit.packing.settings import DEFAULTS, shaped_by
+from shardkit.options import flag
 from shardkit.pages import render
+from shardkit.planning.settings import DEFAULTS, shaped_by
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
+from shardkit.sources import columns
 from shardkit.storage import Access, open_store
 from shardkit.upkeep import auditing, figures
 from shardkit.upkeep.census import take_census

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from markupsafe import Markup
 
+from shardkit.commit.summary import added_by
 from shardkit.errors import NotFound
 from shardkit.format import layout
 from shardkit.format.manifest import Manifest
-from shardkit.packing.summary import added_by
 from shardkit.pages import charts
 from shardkit.pages.numbers import compact
 from shardkit.storage import Store

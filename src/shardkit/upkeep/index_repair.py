@@ -14,12 +14,12 @@ from xxhash import xxh3_128_digest
 from shardkit import images
 from shardkit.format import index, layout
 from shardkit.format.manifest import Checksum
-from shardkit.packing.sinks import write_parquet
 from shardkit.reading.shards import Shards
 from shardkit.text import counted
 from shardkit.upkeep.origins import Origin
 from shardkit.upkeep.walking import contents, walk
 from shardkit.upkeep.workshop import Prevented, Workshop
+from shardkit.writing.sinks import write_parquet
 
 UNKNOWN_NOTE = "converted"
 

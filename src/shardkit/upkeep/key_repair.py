@@ -11,16 +11,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardkit.commit.derived import left_out
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format import keys, layout
 from shardkit.format.manifest import KeyTable, Manifest
 from shardkit.format.meta import PREFIX
-from shardkit.packing.derived import left_out
-from shardkit.packing.sinks import write_key_table
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store
 from shardkit.upkeep.origins import Origin
 from shardkit.upkeep.workshop import Prevented, Workshop
+from shardkit.writing.sinks import write_key_table
 
 
 def rebuild_keys(

@@ -13,14 +13,15 @@ from shardkit import images
 from shardkit.errors import ShardkitError
 from shardkit.format.keys import schema as key_schema
 from shardkit.format.manifest import Commit
-from shardkit.packing import arrange, columns, settings
-from shardkit.packing.fetching import fetch_rows
-from shardkit.packing.records import Verdict
+from shardkit.planning import arrange, settings
 from shardkit.reading.key_tables import commit_keys
+from shardkit.sources import columns
 from shardkit.storage import Access, Stat, Store, open_store
 from shardkit.storage.names import unescape_name
 from shardkit.storage.threads import map_ahead
 from shardkit.upkeep.workshop import Prevented
+from shardkit.writing.fetching import fetch_rows
+from shardkit.writing.records import Verdict
 
 Place = tuple[str, int]
 """A split, and the number of a shard in it."""

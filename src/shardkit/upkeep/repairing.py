@@ -11,12 +11,12 @@ from functools import partial
 
 import pyarrow as pa
 
+from shardkit.commit.derived import derived_files
+from shardkit.commit.job import Location
 from shardkit.errors import UsageError
 from shardkit.format import layout
 from shardkit.format.manifest import Checksum, Commit, KeyTable, Manifest, Shard
 from shardkit.format.tfds import tfds_files
-from shardkit.packing.derived import derived_files
-from shardkit.packing.job import Location
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards

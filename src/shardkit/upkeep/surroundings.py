@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
+from shardkit.commit.derived import derived_files
+from shardkit.commit.journal import ABORT, Journal, folder_of
 from shardkit.format import layout
 from shardkit.format.manifest import Manifest
 from shardkit.format.tfds import tfds_files
-from shardkit.packing.derived import derived_files
-from shardkit.packing.journal import ABORT, Journal, folder_of
 from shardkit.reading.manifests import load_manifest
 from shardkit.storage import Store
 from shardkit.storage.base import WORK
@@ -59,7 +59,7 @@ def _names(manifest: Manifest) -> Iterator[str]:
 
 
 def _being_committed(store: Store, manifest: Manifest) -> Iterator[str]:
-    from shardkit.packing.outcome import Outcome
+    from shardkit.commit.outcome import Outcome
 
     journal = Journal(store)
     for folder in journal.leftovers(load_manifest(store).version + 1):

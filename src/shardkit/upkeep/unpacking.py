@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from shardkit.commit.job import Location
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.manifest import Manifest
-from shardkit.packing.job import Location
 from shardkit.progress import Progress, reporting
 from shardkit.reading.index import Block, Index
 from shardkit.reading.key_tables import KeyFinder

@@ -6,8 +6,8 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
+from shardkit.commit.job import Location
 from shardkit.format.manifest import Manifest
-from shardkit.packing.job import Location
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards

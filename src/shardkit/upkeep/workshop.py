@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from shardkit.commit.job import unique
 from shardkit.errors import Conflict, ShardkitError, StorageError
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Checksum, Manifest
-from shardkit.packing.job import unique
-from shardkit.packing.sinks import sink
 from shardkit.storage import Store
 from shardkit.storage.base import WORK
+from shardkit.writing.sinks import sink
 
 # A commit sweeps away only folders named for a version, so it never touches this one.
 FOLDER = f"{WORK}/repairs"

@@ -1,7 +1,7 @@
 import pytest
 
-from shardkit.packing.options import PackOptions
-from shardkit.packing.sources.lists import ListSource
+from shardkit.options import PackOptions
+from shardkit.sources.lists import ListSource
 from tests.support.sources import write_tree
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.packing.options import PackOptions
-from shardkit.packing.sources.lists import ListSource
+from shardkit.options import PackOptions
+from shardkit.sources.lists import ListSource
 from tests.support.sources import write_tree
 
 KEYS = ["cat/1.jpg", "cat/2.jpg", "dog/3.jpg"]

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.packing.options import PackOptions
-from shardkit.packing.sources import base
-from shardkit.packing.sources.lists import ListSource, is_list_name
+from shardkit.options import PackOptions
+from shardkit.sources import base
+from shardkit.sources.lists import ListSource, is_list_name
 from tests.support.sources import write_tree
 
 ROWS = [
@@ -77,7 +77,7 @@ def test_every_way_to_save_a_list_gives_the_same_inventory(read, name):
 
 def test_asking_about_a_name_loads_no_reader():
     code = (
-        "import sys; from shardkit.packing.sources.lists import is_list_name as f;"
+        "import sys; from shardkit.sources.lists import is_list_name as f;"
         "print(f('csv'), f('a.jpg.gz'), f('a.Tsv.GZ'), 'pyarrow.csv' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b"False False True False\n"

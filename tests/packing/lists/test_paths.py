@@ -3,7 +3,7 @@ import os
 import pytest
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.packing.sources.lists import scanning
+from shardkit.sources.lists import scanning
 from tests.support.sources import write_tree
 
 

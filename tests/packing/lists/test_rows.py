@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.parquet import open_parquet
-from shardkit.packing.options import PackOptions
-from shardkit.packing.sources.lists import RowsSource, rows_table
+from shardkit.options import PackOptions
+from shardkit.sources.lists import RowsSource, rows_table
 
 
 class Photo(NamedTuple):

@@ -1,0 +1,1 @@
+"""How runs and tasks agree on a commit, and publish it."""

@@ -1,0 +1,1 @@
+"""Dataset and Split, over one snapshot of the manifest."""

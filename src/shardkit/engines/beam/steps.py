@@ -1,0 +1,122 @@
+"""What the pipeline's steps do, and the elements that pass between them. Nothing here is Beam.
+
+A runner may repeat any step, so none deletes its own input. A refusal travels on as an element,
+to be raised at the end, after the listings are cleared. A StorageError is raised where it happens,
+so that the runner tries again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from shardkit.commit.job import Job, Run
+from shardkit.commit.journal import ABORT, Journal
+from shardkit.commit.summary import Summary
+from shardkit.commit.write import WriteTask
+from shardkit.engines import stages
+from shardkit.engines.beam.listings import clear_listings, load_listings, store_listing
+from shardkit.errors import ShardkitError, StorageError
+from shardkit.reading.manifests import find_manifest
+from shardkit.sources.base import Source
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The one element that carries the run to the planner."""
+
+    run: Run
+    tasks: int  # that list the source
+
+
+@dataclass(frozen=True)
+class ListTask:
+    source: Source
+    version: int
+    number: int
+    parts: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Listed:
+    number: int | None  # of its task; rows from a pipeline have none
+    names: Sequence[str]
+
+
+def or_refusal(step: Callable[..., T], *arguments: Any) -> T | ShardkitError:
+    """Return what the step returns, or the error that no retry would cure."""
+    try:
+        return step(*arguments)
+    except StorageError:
+        raise
+    except ShardkitError as refusal:
+        return refusal
+
+
+def begin(job: Job, listers: int) -> list[Begun | ListTask]:
+    run = stages.begin(job)
+    parts = stages.listing_parts(run, listers)
+    count = min(len(parts), 2 * listers)  # few, since each holds a copy of the source
+    tasks = [ListTask(run.source, run.version, n, parts[n::count]) for n in range(count)]
+    return [Begun(run, count), *tasks]
+
+
+def list_parts(job: Job, task: ListTask) -> tuple[Listed, int]:
+    """Return where the task's listing is stored, and how many files it names."""
+    table = pa.concat_tables(task.source.list_part(part) for part in task.parts)
+    return Listed(task.number, store_listing(job, task.version, table)), len(table)
+
+
+def rows_version(job: Job) -> int:
+    """Return the first commit that `begin` cannot make by finishing an earlier run's work."""
+    version, journal = stages.preflight(job).version, Journal(job.store)
+    held = journal.claimant(version)
+    return version + bool(held and journal.decision(held) not in (None, ABORT))
+
+
+def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | WriteTask]:
+    begun, listed = None, {}
+    for element in elements:
+        if isinstance(element, ShardkitError):
+            raise element
+        if isinstance(element, Begun):
+            begun = element
+        else:
+            listed[element.names[0] if element.number is None else element.number] = element.names
+    if begun is None or any(number not in listed for number in range(begun.tasks)):
+        raise ShardkitError("The runner lost a part of the listing. Use another runner.")
+    run = begun.run
+    names = sorted(name for names in listed.values() for name in names)
+    try:
+        run = stages.plan(run, load_listings(run.job, names))
+    except StorageError:
+        if (manifest := find_manifest(run.job.store)) and manifest.version >= run.version:
+            raise ShardkitError(  # and its commit swept the listings away
+                f"Another pack has just committed to {run.job.dest}. Run this one again."
+            ) from None
+        raise
+    return [run, *stages.write_tasks(run)]
+
+
+def write(task: WriteTask, threads: int = 1) -> dict[str, int]:
+    """Write the task's shard unless that is done, and return what to add to the counters."""
+    if (receipt := stages.write_shard(task, threads=threads)) is None:
+        return {}
+    shard, converted, skips = receipt.built
+    return {
+        "shards_written": 1,
+        "bytes_written": shard.data.bytes,
+        "images_packed": shard.records,
+        "images_converted": sum(converted.values()),
+        "images_skipped": len(skips),
+    }
+
+
+def commit(job: Job, outcome: Run | ShardkitError) -> Summary | ShardkitError:
+    clear_listings(job)
+    return or_refusal(stages.commit, outcome) if isinstance(outcome, Run) else outcome

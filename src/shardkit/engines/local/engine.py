@@ -1,0 +1,67 @@
+"""The stages on a pool of processes. Listings come back through pipes and are never stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from shardkit.commit.job import Job, Run
+from shardkit.commit.journal import Journal
+from shardkit.commit.summary import Summary
+from shardkit.commit.write import WriteTask
+from shardkit.engines import stages
+from shardkit.engines.local.decoders import Decoders
+from shardkit.engines.local.pool import Attempt, Pool
+from shardkit.engines.local.quarantine import Quarantine
+from shardkit.engines.local.worker import tick
+from shardkit.progress import Progress
+from shardkit.sources.base import Source
+
+# A shard that shows no progress for this long is written again, with each image in quarantine.
+STALL_SECONDS = 120.0
+
+_LONG_JOB_BYTES = 10**10
+
+
+def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
+    run = stages.begin(job)
+    run = stages.plan(run, _listings(run, pool, progress))
+    if tasks := stages.write_tasks(run):
+        announce(run, len(tasks), progress)
+        progress.stage("Packing", sum(task.records for task in tasks))
+        for _ in pool.map(write_task, tasks, advance=progress.advance, patience=STALL_SECONDS):
+            pass
+    return stages.commit(run)
+
+
+def _listings(run: Run, pool: Pool, progress: Progress) -> Iterator[pa.Table]:
+    progress.stage("Listing", unit="files")
+    for table in pool.map(partial(_list, run.source), stages.listing_parts(run, pool.size)):
+        progress.advance(len(table))
+        yield table
+    progress.stage("Planning")
+
+
+def announce(run: Run, remaining: int, progress: Progress) -> None:
+    if plan := Journal(run.job.store).recall(str(run.plan)):
+        if done := len(plan.tasks) - remaining:
+            progress.note(f"Resuming: {done:,} of {len(plan.tasks):,} shards are done.")
+        if sum(task.bytes for task in plan.tasks) > _LONG_JOB_BYTES:
+            for warning in plan.warnings:  # the summary repeats them, but hours later
+                progress.note(f"Warning: {warning}")
+
+
+def _list(source: Source, part: Any, _: Attempt) -> pa.Table:
+    return source.list_part(part)
+
+
+def write_task(task: WriteTask, attempt: Attempt) -> None:
+    if attempt.retry:
+        with Quarantine() as quarantine:
+            stages.write_shard(task, judge=quarantine.judge, tick=tick)
+    else:
+        with Decoders() as decoders:
+            stages.write_shard(task, threads=attempt.threads, delegate=decoders.judge, tick=tick)

@@ -1,0 +1,1 @@
+"""An epoch's batches: their order, reading, decoding, and the framework adapters."""

@@ -1,1 +1,0 @@
-"""List, plan, write and commit, as plain functions that an engine schedules."""

@@ -1,0 +1,1 @@
+"""One shard from its part of the plan."""
