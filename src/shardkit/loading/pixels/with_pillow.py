@@ -1,0 +1,68 @@
+"""Decoding with Pillow, which defines the right pixels and takes every kind of JPEG."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from shardkit.loading.pixels.target import Target
+
+
+def decode_whole(jpeg: bytes) -> Image.Image:
+    """Return the image in RGB. Raises ValueError if it does not decode."""
+    with _opened(jpeg) as image:
+        return image.convert("RGB")
+
+
+def decode_into(
+    out: NDArray[Any], jpeg: bytes, box: Sequence[float], mirrored: bool, target: Target
+) -> None:
+    """Fill one image of a batch. Raises ValueError if the JPEG does not decode."""
+    left, top, right, bottom = box
+    with _opened(jpeg) as stored:
+        width, height = stored.size
+        if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+            raise ValueError(f"the crop {tuple(box)} is not within its {width} x {height} pixels")
+        scale = 1.0
+        if not target.exact:
+            needed = (
+                math.ceil(width * target.width / (right - left)),
+                math.ceil(height * target.height / (bottom - top)),
+            )
+            if drafted := stored.draft("RGB", needed):
+                scale = drafted[1][2] / width
+        # Grey is resized before it becomes RGB: the same pixels for a third of the work.
+        image = stored if stored.mode in ("L", "RGB") else stored.convert("RGB")
+        image = image.resize(
+            (target.width, target.height),
+            Image.Resampling[target.interpolation.upper()],
+            (left * scale, top * scale, right * scale, bottom * scale),
+        )
+    if mirrored:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    levels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    channels_last = out.transpose(1, 2, 0) if target.channels_first else out
+    if target.dtype == "uint8":
+        channels_last[...] = levels
+    else:
+        for channel, values in enumerate(target.values):
+            channels_last[..., channel] = values.take(levels[..., channel])
+
+
+@contextmanager
+def _opened(jpeg: bytes) -> Iterator[JpegImageFile]:
+    try:
+        # Not Image.open, whose limit on pixels would refuse a panorama that is already packed.
+        with JpegImageFile(io.BytesIO(jpeg)) as image:
+            image.decodermaxblock = len(jpeg)  # one call, and so one wait for the GIL
+            yield image
+    except (OSError, SyntaxError) as error:
+        raise ValueError(str(error)) from error
