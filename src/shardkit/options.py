@@ -122,6 +122,13 @@ def _names(value: Any, _option: str) -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
+def _extensions(value: Any, option: str) -> list[str]:
+    names = sorted({name.lower().removeprefix(".") for name in _names(value, option)})
+    if not names or not all(re.fullmatch("[a-z0-9]{1,12}", name) for name in names):
+        raise UsageError(f"{option} takes extensions such as avif,ppm; not {value!r}.")
+    return names
+
+
 def _location(value: Any, _option: str) -> str:
     return canonical(value)
 
@@ -178,6 +185,7 @@ class PackOptions:
     split_column: str | None = _option(_text)
     meta_columns: Sequence[str] | None = _option(_names)
     encoding: str | None = _option(_encoding)
+    extensions: Sequence[str] | None = _option(_extensions)
     exclude: str | None = _option(_location)
 
     append: bool | None = _option(_switch)

@@ -32,6 +32,7 @@ SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 @grouped(IMAGES, "--salvage", None, "Re-encode flawed images that still decode whole.")
 @grouped(IMAGES, "--max-image-bytes", "SIZE", "Skip larger files.")
 @grouped(IMAGES, "--max-image-pixels", "N", "Skip larger pictures.")
+@grouped(IMAGES, "--extensions", "A,B", "Take these files too, as in avif,heic,ppm.")
 @grouped(IMAGES, "--exclude", "FILE", "Keys to leave out, a line each.")
 @grouped(IMAGES, "--image-root", "DIR", "What keys are relative to.")
 @grouped(LABELS, "--labels", "WHICH", "Folders that name the class: top, parent, path or none.")

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from shardkit.errors import ShardkitError
 from shardkit.options import PackOptions
-from shardkit.sources import columns, folders
-from shardkit.sources.base import IMAGE_EXTENSIONS, Inventory, check_count
+from shardkit.sources import columns, extensions, folders
+from shardkit.sources.base import Inventory, check_count
 from shardkit.storage import listing as listings
 from shardkit.text import some
 
@@ -28,6 +28,7 @@ _IMAGES = pa.schema(
         ("version", pa.int64()),
         ("folder", _TEXT),
         ("detail", _TEXT),
+        ("rare", _TEXT),  # its extension, if that alone does not make it an image
     ]
 )
 
@@ -49,13 +50,19 @@ def inventory_of(
     batches, count = [], 0
     for table in [listing] if isinstance(listing, pa.Table) else listing:
         for batch in table.to_batches(65_536):
-            batches.append(_images(batch, folder, others))
+            batches.append(_images(batch, folder, extensions.taken(options), others))
             check_count(count := count + len(batches[-1]))
     images = pa.Table.from_batches(batches, _IMAGES)
+    warnings = []
+    if 0 < images["rare"].null_count < len(images):
+        rare = {f".{name}": n for name, n in columns.tally(images["rare"].cast("string")).items()}
+        others.counts.update(rare)
+        warnings.append(extensions.left_out(rare, options))
+        images = images.filter(images["rare"].is_null())
     where, names = columns.codes(images["folder"])
     layout = folders.read_layout(names, folder, options)
     splits = columns.codes(pa.array(layout.splits, pa.string()))
-    table = images.drop_columns("folder").append_column(
+    table = images.drop_columns(["folder", "rare"]).append_column(
         "split", columns.named(splits[0][where], splits[1])
     )
     if options.label_pattern:
@@ -67,7 +74,7 @@ def inventory_of(
         np.where(columns.flags(table["detail"].is_valid()), 0, -1), ["unreadable"]
     )
     table = table.append_column("label", label).append_column("reason", reason)
-    warnings = list(layout.warnings)
+    warnings += layout.warnings
     if others.links:
         warnings.append(
             f"Nothing is behind the link {some(others.links)}. If it led to a folder, its images "
@@ -93,7 +100,7 @@ def _is_hidden(path: str, source: str) -> bool:
     return any(name.startswith(".") or name in _JUNK_FOLDERS for name in below)
 
 
-def _images(batch: pa.RecordBatch, source: str, others: _Others) -> pa.RecordBatch:
+def _images(batch: pa.RecordBatch, source: str, taken: set[str], others: _Others) -> pa.RecordBatch:
     """Return the images of a batch, and account for the rest in `others`."""
     name, problem, ignored = batch["name"], batch["problem"], others.counts
     parent, base = columns.rsplit(name, "/")
@@ -113,7 +120,9 @@ def _images(batch: pa.RecordBatch, source: str, others: _Others) -> pa.RecordBat
 
     stem, extension = columns.rsplit(base, ".")
     extension = pc.if_else(stem.is_valid(), extension, "").dictionary_encode()
-    is_image = _each(extension, lambda text: text.lower() in IMAGE_EXTENSIONS)
+    is_image = _each(extension, lambda text: text.lower() in (*taken, *extensions.RARE))
+    spellings = [text.lower() for text in extension.dictionary.to_pylist()]
+    rare = pa.array([None if text in taken else text for text in spellings], pa.string())
     visible = pc.invert(pc.or_(hidden, passed))
     other = pc.and_not(visible, is_image)
     is_list = _each(extension, lambda text: text.lower() in ("csv", "tsv", "jsonl", "parquet"))
@@ -126,6 +135,7 @@ def _images(batch: pa.RecordBatch, source: str, others: _Others) -> pa.RecordBat
         ignored["." + text.lower() if 0 < len(text) <= 12 else "no extension"] += count
 
     arrays = [name, batch["size"], batch["version"], parent, problem.dictionary_encode()]
+    arrays.append(rare.take(extension.indices).dictionary_encode())
     images = pa.record_batch(arrays, names=_IMAGES.names).cast(_IMAGES)
     keep = pc.and_(visible, is_image)
     return images if keep.true_count == len(keep) else images.filter(keep)

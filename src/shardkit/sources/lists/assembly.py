@@ -70,7 +70,7 @@ def assemble(
 ) -> Inventory:
     """Join rows to a listing. With `split_folders`, each list's own, folders name the splits."""
     sheet, roles, warnings = rows.sheet, rows.roles, list(rows.warnings)
-    matches = match(sheet, roles.path, rows.paths, files, rows.root)
+    matches = match(sheet, roles.path, rows.paths, files, rows.root, options, warnings)
     found = matches.files
     keys = pc.coalesce(found["name"], rows.paths.names)
     columns: dict[str, Any] = {"key": keys}

@@ -13,7 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.sources.columns import flags
+from shardkit.options import PackOptions
+from shardkit.sources import extensions
+from shardkit.sources.columns import flags, rsplit, tally
 from shardkit.sources.lists.paths import Paths, outside_error
 from shardkit.sources.lists.sheet import Sheet
 from shardkit.sources.lists.vocabulary import EXTENSION
@@ -30,13 +32,21 @@ class Matches:
     unlisted: int  # images that no row names
 
 
-def match(sheet: Sheet, column: str, paths: Paths, files: pa.Table, root: str) -> Matches:
+def match(
+    sheet: Sheet,
+    column: str,
+    paths: Paths,
+    files: pa.Table,
+    root: str,
+    options: PackOptions,
+    warnings: list[str],
+) -> Matches:
     """Find each row's file: by its name, by its name with accents spelled otherwise, or by id."""
     closed = files["name"].filter(pc.equal(files["problem"], listing.UNREADABLE_FOLDER))
     if files["problem"].null_count < len(files):
         files = files.filter(pc.invert(pc.is_in(files["problem"], pa.array(_FOLDER_PROBLEMS))))
     names = files["name"]
-    is_image = flags(pc.match_substring_regex(names, EXTENSION + "$"))
+    is_image = _ends_in(names, *extensions.USUAL)
 
     found = _positions(paths.names, names)
     if paths.literal.null_count < len(sheet):
@@ -44,6 +54,17 @@ def match(sheet: Sheet, column: str, paths: Paths, files: pa.Table, root: str) -
         found = np.where(literal >= 0, literal, found)
     if (found < 0).any():
         _match_loosely(sheet, paths.names, names, is_image, found)
+    if options.extensions:
+        _match_loosely(sheet, paths.names, names, _ends_in(names, *options.extensions), found)
+    if (found < 0).all():
+        _match_loosely(sheet, paths.names, names, _ends_in(names, *extensions.RARE), found)
+    elif (found < 0).any():
+        rare = names.filter(_ends_in(names, *extensions.RARE)).combine_chunks()
+        stems, endings = rsplit(rare, ".")
+        endings = endings.filter(pc.is_in(stems, paths.names.filter(found < 0)))
+        if len(endings):
+            counts = {f".{name}": n for name, n in tally(pc.utf8_lower(endings)).items()}
+            warnings.append(extensions.left_out(counts, options))
 
     lost = found < 0
     if lost.any():
@@ -53,6 +74,10 @@ def match(sheet: Sheet, column: str, paths: Paths, files: pa.Table, root: str) -
         raise _nothing_found(sheet, column, paths.names[0].as_py(), names, root)
     is_image[found[~lost]] = False
     return Matches(files.take(pa.array(found, mask=lost)), int(is_image.sum()))
+
+
+def _ends_in(names: Any, *endings: str) -> NDArray[np.bool_]:
+    return flags(pc.match_substring_regex(names, extensions.ending_in(*endings) + "$"))
 
 
 def _positions(wanted: Any, names: Any) -> NDArray[np.int64]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from shardkit.sources.base import IMAGE_EXTENSIONS
+from shardkit.sources import extensions
 from shardkit.sources.folders import SPLIT_FOLDERS
 
 # Within a role, a name in an earlier set wins, and two names in one set are ambiguous.
@@ -37,7 +37,7 @@ GAP = r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)|\\N|NaN|<NA>"
 GAP_WORDS = {"nan", "na", "n/a", "null", "none"}
 
 SPACE = r"[\s\xa0]"  # Arrow's \s lacks the no-break space
-EXTENSION = rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})"
+EXTENSION = extensions.ending_in(*extensions.USUAL, *extensions.RARE)
 
 # Formats that cannot be packed still show that a row is no header.
 _OTHER_EXTENSION = r"\.(?i:hei[cf]|avif|jxl|jp2|dcm|dng|cr[23]|nef|arw|p[bgnp]m|psd|svg|pdf)"
