@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from shardkit.format.meta import PREFIX
+from shardkit.format.keys import META_PREFIX
 
 _FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"  # tags of length-delimited fields
 _EXACT = "meta_float64/"
@@ -54,7 +54,7 @@ def _float_features(column: str, values: Sequence[float]) -> bytes:
     """A FloatList is 32-bit. Where that loses digits, a second feature keeps them."""
     rounded = array("f", values).tolist()
     packed = struct.pack(f"<{len(values)}f", *rounded)
-    feature = _feature(PREFIX + column, _SECOND, packed and _field(_FIRST, packed))
+    feature = _feature(META_PREFIX + column, _SECOND, packed and _field(_FIRST, packed))
     if all(a == b or math.isnan(a) for a, b in zip(rounded, values, strict=True)):
         return feature
     return feature + _bytes_feature(_EXACT + column, [struct.pack(f"<{len(values)}d", *values)])
@@ -126,18 +126,22 @@ def encode_meta(values: Mapping[str, Any], types: Mapping[str, str]) -> bytes:
         if "float" in kind:
             features.append(_float_features(column, items))
         elif "int" in kind or kind == "bool":
-            features.append(_int_feature(PREFIX + column, items))
+            features.append(_int_feature(META_PREFIX + column, items))
         else:
-            features.append(_bytes_feature(PREFIX + column, [item.encode() for item in items]))
+            features.append(_bytes_feature(META_PREFIX + column, [item.encode() for item in items]))
     return b"".join(features)
 
 
 def encode_meta_rows(table: Any, types: Mapping[str, str]) -> list[bytes]:
     """Encode the `meta/` columns of an Arrow table, a row at a time."""
-    columns = [name.removeprefix(PREFIX) for name in table.column_names if name.startswith(PREFIX)]
+    columns = [
+        name.removeprefix(META_PREFIX)
+        for name in table.column_names
+        if name.startswith(META_PREFIX)
+    ]
     if not columns:
         return [b""] * len(table)
-    rows = zip(*(table[PREFIX + column].to_pylist() for column in columns), strict=True)
+    rows = zip(*(table[META_PREFIX + column].to_pylist() for column in columns), strict=True)
     return [encode_meta(dict(zip(columns, row, strict=True)), types) for row in rows]
 
 
@@ -149,7 +153,7 @@ def decode_meta(tail: bytes, types: Mapping[str, str]) -> dict[str, Any]:
             continue
         name, feature = message_fields(entry)
         family, _, column = name.decode().partition("/")
-        if (kind := types.get(column)) is None or family + "/" not in (PREFIX, _EXACT):
+        if (kind := types.get(column)) is None or family + "/" not in (META_PREFIX, _EXACT):
             continue
         (listed,) = message_fields(feature)
         items = _values(list(message_fields(listed)), kind, "d" if family + "/" == _EXACT else "f")

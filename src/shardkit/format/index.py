@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardkit.format.frames import FOOTER_BYTES, HEADER_BYTES
 from shardkit.format.layout import MAX_RECORD_BYTES
 from shardkit.format.manifest import Shard
-from shardkit.format.parquet import open_parquet
 
 SCHEMA = pa.schema(
     [
@@ -42,6 +42,16 @@ MAX_GROUP_BYTES = 20_000  # above the longest path with every byte escaped
 
 # What finding and checking a record takes.
 RECORD_COLUMNS = SCHEMA.names[:9]
+
+
+def open_parquet(source: Any, **options: Any) -> pq.ParquetFile:
+    """Open an index, or any other Parquet, so that Arrow's threads never hold a Python object.
+
+    Such a thread may drop the object after the call has returned. It needs the interpreter for
+    that, and aborts the process if the program is just ending. For the same reason, reads and
+    `group_by` take `use_threads=False`, unless all that they touch is in Arrow's own memory.
+    """
+    return pq.ParquetFile(source, pre_buffer=False, **options)
 
 
 def max_index_bytes(records: int) -> int:

@@ -1,4 +1,8 @@
-"""A commit's key table: every image that it considered, sorted by key."""
+"""A commit's key table: a row for every image that it packed or left out, sorted by key.
+
+It finds a record by its key, tells a later pack what is stored already, and tells `repair` where
+each image came from. The images' meta columns are in it too, so they can be read without a shard.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardkit.format import meta
-
 ROWS_PER_GROUP = 32_768
 
 EXCLUDED = "excluded"
 NOT_IN_SOURCE = "not in the source"  # the detail of an exclusion kept only for later appends
+ANY_SPLIT = ""  # the split of an exclusion that names only a key
+
+META_PREFIX = "meta/"
+META_TYPES = {
+    "string": pa.large_string(),
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "bool": pa.bool_(),
+    "list<string>": pa.list_(pa.large_string()),
+    "list<int>": pa.list_(pa.int64()),
+    "list<float>": pa.list_(pa.float64()),
+    "json": pa.large_string(),  # anything else, a list that holds nulls included, as JSON text
+}
 
 _COLUMNS = [
     ("key", pa.large_string()),
@@ -20,7 +35,7 @@ _COLUMNS = [
     ("label", pa.int32()),  # -1 for none
     ("shard", pa.int32()),  # its number in the split; null if the image was left out
     ("path", pa.large_string()),  # relative to the commit's root
-    ("offset", pa.int64()),  # null unless `path` is a shard of another dataset
+    ("offset", pa.int64()),  # of the image in that file; null if it is the whole file
     ("size", pa.int64()),
     ("version", pa.int64()),
     ("reason", pa.string()),
@@ -39,5 +54,5 @@ PARQUET_OPTIONS: dict[str, Any] = {
 
 
 def schema(meta_types: Mapping[str, str]) -> pa.Schema:
-    extra = [(meta.PREFIX + name, meta.ARROW_TYPES[kind]) for name, kind in meta_types.items()]
+    extra = [(META_PREFIX + name, META_TYPES[kind]) for name, kind in meta_types.items()]
     return pa.schema(_COLUMNS + extra)

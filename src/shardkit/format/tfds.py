@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from shardkit.format.keys import META_PREFIX
 from shardkit.format.manifest import Manifest
-from shardkit.format.meta import PREFIX
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
@@ -58,7 +58,9 @@ def _features(manifest: Manifest) -> dict[str, Any]:
         "image/filename": _feature("text_feature.Text", text={}),
         "image/height": _tensor("int"),
         "image/width": _tensor("int"),
-        **{PREFIX + name: _tensor(kind, optional=True) for name, kind in manifest.meta.items()},
+        **{
+            META_PREFIX + name: _tensor(kind, optional=True) for name, kind in manifest.meta.items()
+        },
     }
     return _feature("features_dict.FeaturesDict", featuresDict={"features": features})
 

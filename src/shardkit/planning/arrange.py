@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.format import example, frames
+from shardkit.format.keys import META_PREFIX
 from shardkit.format.layout import MAX_SHARDS
 from shardkit.format.manifest import Manifest
-from shardkit.format.meta import PREFIX
 from shardkit.planning import balance
 from shardkit.planning.draft import Draft
 from shardkit.sources import columns
@@ -93,7 +93,7 @@ def _weights(draft: Draft, resize: int | None) -> balance.Numbers:
     weights += pc.binary_length(table["key"]).to_numpy()
     weights += frames.HEADER_BYTES + frames.FOOTER_BYTES
     if draft.meta:
-        names = [PREFIX + name for name in draft.meta]
+        names = [META_PREFIX + name for name in draft.meta]
         values = (
             len(meta)
             for rows in columns.slices(table.select(names))

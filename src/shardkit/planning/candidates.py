@@ -14,14 +14,11 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.format.index import MAX_GROUP_BYTES
-from shardkit.format.keys import EXCLUDED
-from shardkit.format.meta import PREFIX
+from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX
 from shardkit.images import DEFAULT_MAX_BYTES
 from shardkit.options import PackOptions
 from shardkit.sources import columns
-from shardkit.sources.base import Inventory
-from shardkit.sources.folders import TRAINING
-from shardkit.sources.line_files import ANY_SPLIT
+from shardkit.sources.base import TRAINING, Inventory
 from shardkit.text import counted, format_size, some
 
 Mask = NDArray[np.bool_]
@@ -74,7 +71,7 @@ class Candidates:
         digest = xxhash.xxh3_128(repr((self.splits, self.labels)).encode())
         digest.update(self.split.tobytes() + self.label.tobytes())
         for name in sorted(self.table.column_names):
-            if name in ("key", "group") or name.startswith(PREFIX):
+            if name in ("key", "group") or name.startswith(META_PREFIX):
                 for part in columns.slices(self.table[name]):
                     digest.update(repr((name, part.to_pylist())).encode())
         return digest.hexdigest()

@@ -15,7 +15,7 @@ from shardkit.format.manifest import KeyTable, Manifest
 from shardkit.planning.candidates import Candidates
 from shardkit.planning.labels import INTEGER
 from shardkit.reading.key_tables import key_batches
-from shardkit.sources.folders import TRAINING, USUAL_SPLITS
+from shardkit.sources.base import TRAINING, USUAL_SPLITS
 from shardkit.storage import Store
 from shardkit.text import counted, some
 

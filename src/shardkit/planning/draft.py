@@ -18,10 +18,9 @@ from shardkit.planning import class_checks, known, labels, strays
 from shardkit.planning.candidates import Candidates, Mask, candidates_of, exclude, named_rows
 from shardkit.reading.key_tables import stored_exclusions
 from shardkit.sources import columns
-from shardkit.sources.base import IMAGE_EXTENSIONS, Inventory
+from shardkit.sources.base import BACKGROUND, IMAGE_EXTENSIONS, TRAINING, Inventory
 from shardkit.sources.detect import advice_on
-from shardkit.sources.folders import TRAINING
-from shardkit.sources.line_files import read_exclusions
+from shardkit.sources.option_files import listed_classes, read_exclusions
 from shardkit.text import commonest, counted, some
 
 
@@ -79,10 +78,10 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
             f"{some(sorted(key for _, key in awaited))}. Keys are relative to the image root."
         )
 
-    listed = labels.listed_classes(options)
+    listed = listed_classes(options)
     before = base.classes if base else []
     if inventory.classes and listed is None and not before:
-        before = [labels.BACKGROUND] * _lacks_background(inventory.classes, options.first_label)
+        before = [BACKGROUND] * _lacks_background(inventory.classes, options.first_label)
         listed = before + inventory.classes
 
     # Only a name that is no class yet can be a stray, so most appends read no exclusions here.
@@ -149,7 +148,7 @@ def _with_rule(run: Run, inventory: Inventory) -> PackOptions:
 
 
 def _lacks_background(classes: list[str], first_label: int | None) -> bool:
-    if not first_label or classes[0] == labels.BACKGROUND:
+    if not first_label or classes[0] == BACKGROUND:
         return False
     if all(name.isdigit() for name in classes):
         raise UsageError("Integer labels are never renumbered: leave out --first-label.")

@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 
 from shardkit import images
 from shardkit.commit.job import Run
-from shardkit.format.keys import EXCLUDED, NOT_IN_SOURCE
+from shardkit.format.keys import ANY_SPLIT, EXCLUDED, NOT_IN_SOURCE
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.planning import settings
 from shardkit.planning.candidates import Candidates, Mask
 from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.shards import Shards
 from shardkit.sources import columns
-from shardkit.sources.line_files import ANY_SPLIT
 from shardkit.storage import relative_to
 from shardkit.storage.names import escape_name
 from shardkit.writing.fetching import fetch_rows

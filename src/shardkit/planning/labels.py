@@ -6,38 +6,15 @@ import re
 from collections.abc import Sequence
 
 from shardkit.errors import UsageError
-from shardkit.options import PackOptions
-from shardkit.sources.line_files import read_lines
+from shardkit.sources.base import BACKGROUND
+from shardkit.sources.base import without_point_zero as without_point_zero  # MOVED
+from shardkit.sources.option_files import listed_classes as listed_classes  # MOVED
 from shardkit.text import some
 
-BACKGROUND = "background"
 MAX_CLASSES = 1_000_000
 
 INTEGER = re.compile(r"0*[0-9]{1,5}")
-_POINT_ZERO = re.compile(r"^(-?[0-9]+)[.,]00?$")
 _LEADING_ZEROS = re.compile(r"^0+(?=[0-9]+$)")
-
-
-def listed_classes(options: PackOptions) -> list[str] | None:
-    """Return the classes that --classes fixes, with `background` first if that is asked for."""
-    if options.classes is None:
-        return None
-    if isinstance(options.classes, str):
-        names = [line.strip() for line in read_lines(options.classes, options) if line.strip()]
-    else:
-        names = list(options.classes)
-    if options.first_label and names[:1] != [BACKGROUND]:
-        names.insert(0, BACKGROUND)
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise UsageError(f"--classes names {name} twice. Give each class once, a line each.")
-        seen.add(name)
-    return names
-
-
-def without_point_zero(name: str) -> str:
-    return _POINT_ZERO.sub(r"\1", name)
 
 
 def number_classes(

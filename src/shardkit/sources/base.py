@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +14,12 @@ from shardkit.errors import ShardkitError
 IMAGE_EXTENSIONS = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "bmp", "gif", "webp", "tif", "tiff",
 )  # fmt: skip
+
+TRAINING = ("train", "training")
+SPLIT_FOLDERS = frozenset({*TRAINING, "val", "valid", "validation", "test", "testing"})
+USUAL_SPLITS = SPLIT_FOLDERS | {"dev", "eval"}  # not read as splits, but worth a warning
+
+BACKGROUND = "background"  # the class of label 0 under --first-label 1
 
 MAX_IMAGES = 100_000_000  # in one run; planning holds about 200 bytes for each
 
@@ -27,7 +34,7 @@ class Inventory:
     - `split`, `label`: names as text, plain or dictionary-encoded. A null label means none.
     - `group`: text, from the group column.
     - `reason`, `detail`: why the image is left out before it is even read; null otherwise.
-    - `meta/<name>`: one for each entry of `meta`, of the type that `format.meta` gives it.
+    - `meta/<name>`: one for each entry of `meta`, of the type that `META_TYPES` gives it.
     - `path`, `offset`, `note`: where the image lies inside another dataset, and its history.
     """
 
@@ -65,6 +72,11 @@ class Source(Protocol):
         Labels are final, with `label_pattern` applied. A meta column that the dataset has
         already, in `known_meta`, keeps that type.
         """
+
+
+def without_point_zero(label: str) -> str:
+    """Return `3` for `3.0` or `3,00`, as spreadsheets write whole numbers."""
+    return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", label)
 
 
 def check_count(images: int) -> None:

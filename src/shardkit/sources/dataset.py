@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound, UsageError
-from shardkit.format import meta
+from shardkit.format.keys import ANY_SPLIT, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.reading.key_tables import check_key_tables, commit_keys, stored_exclusions
@@ -22,7 +22,6 @@ from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.sources import columns
 from shardkit.sources.base import Inventory, check_count
-from shardkit.sources.line_files import ANY_SPLIT
 from shardkit.storage import Store, open_store
 from shardkit.text import some
 
@@ -67,7 +66,7 @@ class DatasetSource:
                     f"{self.root}: its key tables and indexes disagree. Verify it."
                 )
             for name in types:
-                table = table.append_column(meta.PREFIX + name, stored[meta.PREFIX + name])
+                table = table.append_column(META_PREFIX + name, stored[META_PREFIX + name])
 
         label = columns.named(table["label"].to_numpy(), manifest.classes)
         table = table.drop_columns("label")
@@ -110,7 +109,7 @@ class DatasetSource:
         return {name: manifest.meta[name] for name in chosen}
 
     def _meta_rows(self, manifest: Manifest, types: Mapping[str, str]) -> pa.Table:
-        wanted = ["key", "split", *(meta.PREFIX + name for name in types)]
+        wanted = ["key", "split", *(META_PREFIX + name for name in types)]
         check_key_tables(store := self._store(), manifest.commits)
         tables = [
             rows.filter(rows["shard"].is_valid()).drop_columns("shard")

@@ -6,11 +6,11 @@ import io
 import json
 
 from shardkit.errors import UsageError
+from shardkit.format.keys import ANY_SPLIT
 from shardkit.format.layout import is_split_name
 from shardkit.options import PackOptions
+from shardkit.sources.base import BACKGROUND
 from shardkit.storage import open_file
-
-ANY_SPLIT = ""
 
 
 def read_lines(location: str, options: PackOptions) -> list[str]:
@@ -20,6 +20,24 @@ def read_lines(location: str, options: PackOptions) -> list[str]:
     except UnicodeDecodeError:
         raise UsageError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
     return text.split("\n")
+
+
+def listed_classes(options: PackOptions) -> list[str] | None:
+    """Return the classes that --classes fixes, with `background` first if that is asked for."""
+    if options.classes is None:
+        return None
+    if isinstance(options.classes, str):
+        names = [line.strip() for line in read_lines(options.classes, options) if line.strip()]
+    else:
+        names = list(options.classes)
+    if options.first_label and names[:1] != [BACKGROUND]:
+        names.insert(0, BACKGROUND)
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise UsageError(f"--classes names {name} twice. Give each class once, a line each.")
+        seen.add(name)
+    return names
 
 
 def read_exclusions(location: str, options: PackOptions) -> set[tuple[str, str]]:
