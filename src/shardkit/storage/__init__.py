@@ -1,17 +1,32 @@
 """One small interface over local disk and Cloud Storage."""
 
-from shardkit.storage.base import Access, Stat, Store, Unavailable, Wanted
+from shardkit.storage.base import REMOTE_READ_BYTES, WORK, Access, Stat, Store, Unavailable, Wanted
+from shardkit.storage.excerpts import Excerpt, Parts
+from shardkit.storage.heap import release_freed_memory, reuse_freed_memory
 from shardkit.storage.locations import canonical, is_remote, open_file, open_store, relative_to
+from shardkit.storage.names import escape_name, unescape_name
+from shardkit.storage.prices import request_price
+from shardkit.storage.threads import available_cores
 
 __all__ = [
+    "REMOTE_READ_BYTES",
+    "WORK",
     "Access",
+    "Excerpt",
+    "Parts",
     "Stat",
     "Store",
     "Unavailable",
     "Wanted",
+    "available_cores",
     "canonical",
+    "escape_name",
     "is_remote",
     "open_file",
     "open_store",
     "relative_to",
+    "release_freed_memory",
+    "request_price",
+    "reuse_freed_memory",
+    "unescape_name",
 ]
