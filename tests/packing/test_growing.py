@@ -9,7 +9,7 @@ import pytest
 import shardkit
 from shardkit.commit.journal import Journal
 from shardkit.engines import stages
-from shardkit.planning import known, settings
+from shardkit.planning import comparison, settings
 from tests.support import inline
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 
@@ -251,7 +251,7 @@ def test_a_copied_file_is_not_packed_again_into_another_split(source, dest, file
 
 
 def test_a_refusal_says_when_contents_were_not_compared(source, dest, files, monkeypatch):
-    monkeypatch.setattr(known, "MAX_COMPARED", 2)
+    monkeypatch.setattr(comparison, "MAX_COMPARED", 2)
     for name in files:
         os.utime(source / name, (1, 1))
     with pytest.raises(shardkit.ShardkitError, match="12 may only have been copied or touched"):

@@ -73,10 +73,7 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
         exclude(found, read_exclusions(options.exclude, options)) if options.exclude else set()
     )
     if awaited:
-        found.warnings.append(
-            f"--exclude has {counted(len(awaited), 'key')} that the source lacks, such as "
-            f"{some(sorted(key for _, key in awaited))}. Keys are relative to the image root."
-        )
+        found.warnings.append(_lacked(awaited))
 
     listed = listed_classes(options)
     before = base.classes if base else []
@@ -102,7 +99,30 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
 
     total, retry = len(found), np.zeros(len(found), bool)
     if base:
-        retry = _drop_known(run, base, found, numbered()[1])
+        classes, label = numbered()
+        comparison = known.compare(run, base, found, label)
+        if options.append:
+            wanted, retry = comparison.choose_for_append()
+        else:
+            comparison.require_same(run.job.dest, _lacking_classes(run, base, found, listed))
+            wanted = retry
+            unrecorded = awaited - stored_exclusions(run.job.store, base.commits) if awaited else ()
+            found.warnings = [_lacked(unrecorded)] if unrecorded else []
+            if unrecorded or comparison.has_new_exclusions():
+                found.warnings.append(
+                    "With nothing to commit, --exclude was not recorded. Give it to the next "
+                    "append too."
+                )
+            found.keep(wanted)
+            none = np.zeros(0, np.int32)
+            return Draft(found, base.classes, none, none > 0, {}, inventory.ignored, total)
+        found.keep(wanted)
+        retry = retry[wanted]
+        if not len(found) and listed is not None and listed != base.classes:
+            found.warnings.append(
+                "With nothing to commit, --classes was not recorded. Give it to the next "
+                "append too."
+            )
     classes, label = numbered()
     draft = Draft(found, classes, label, retry, inventory.meta, inventory.ignored)
     draft.known, draft.fingerprint = total - len(found), fingerprint
@@ -117,6 +137,25 @@ def draft_of(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> D
     if draft.meta and options.resize:
         found.warnings.append(out_of_step(draft.meta, "resized"))
     return draft
+
+
+def _lacked(entries: set[tuple[str, str]]) -> str:
+    return (
+        f"--exclude has {counted(len(entries), 'key')} that the source lacks, such as "
+        f"{some(sorted(key for _, key in entries))}. Keys are relative to the image root."
+    )
+
+
+def _lacking_classes(
+    run: Run, base: Manifest, found: Candidates, listed: list[str] | None
+) -> list[str]:
+    """Return the classes that this command would give and the dataset does not have."""
+    if listed is not None:
+        return listed[len(base.classes) :]
+    if base.version > 1:  # an append may spell a label its own way, as 7 for the class 007
+        return []
+    used = np.unique(found.label[(found.label >= 0) & (found.reason < 0)])
+    return sorted({found.labels[number] for number in used}.difference(base.classes))
 
 
 def _excluded(run: Run, base: Manifest | None, found: Candidates) -> Mask:
@@ -163,49 +202,3 @@ def _no_images(run: Run, inventory: Inventory) -> str:
     usual = f" Images are known by the extensions {', '.join(IMAGE_EXTENSIONS)}."
     advice = advice_on(list(inventory.ignored)) or usual
     return f"{message}, only other files: {commonest(inventory.ignored)}.{advice}"
-
-
-def _drop_known(run: Run, base: Manifest, found: Candidates, label: NDArray[np.int32]) -> Mask:
-    """Keep only the images that this run should try. Return which of them were skipped before."""
-    standing = known.compare(run, base, found, label)
-    state, changed, options = standing.state, standing.changed, run.options
-    packed = state == known.PACKED
-    if (late := packed & found.left_out_as(EXCLUDED)).any():
-        found.warnings.append(
-            f"--exclude cannot remove records that are stored already: {some(found.keys(late))}. "
-            "To drop them, pack this dataset into a new one with --exclude."
-        )
-    if not options.append:
-        _refuse_differences(run, found, standing)
-    elif (clash := packed & changed & ~late).any():
-        what = (
-            f"{counted(int(clash.sum()), 'key')} in the dataset now stand for another file, label "
-            f"or split: {some(found.keys(clash))}.{standing.caveat}"
-        )
-        if not options.keep_stored:
-            raise ShardkitError(
-                f"Nothing was appended. {what} If these are different images, give an --image-root "
-                "further up, so that their keys differ. To keep the stored records and add only "
-                "new keys, use --keep-stored."
-            )
-        found.warnings.append(f"{what} The stored records were kept.")
-    retry = (state == known.SKIPPED) & (found.reason < 0) & bool(options.append)
-    newly_excluded = (state == known.SKIPPED) & found.left_out_as(EXCLUDED)
-    wanted = (retry | newly_excluded | (state == known.NEW)) & bool(options.append)
-    found.keep(wanted)
-    return np.asarray(retry[wanted])
-
-
-def _refuse_differences(run: Run, found: Candidates, standing: known.Known) -> None:
-    new = (standing.state == known.NEW) & ~found.left_out_as(EXCLUDED)
-    kinds = {
-        "new": (int(new.sum()), found.keys(new)),
-        "changed": (int(standing.changed.sum()), found.keys(standing.changed)),
-        "gone": (len(standing.gone), standing.gone["key"][:4].to_pylist()),
-    }
-    if parts := [f"{n:,} {kind} ({some(keys)})" for kind, (n, keys) in kinds.items() if n]:
-        raise ShardkitError(
-            f"{run.job.dest} holds a finished dataset, and the source differs from it: "
-            f"{'; '.join(parts)}.{standing.caveat} Nothing was changed. Add new images with "
-            "--append, or pack into a new folder."
-        )

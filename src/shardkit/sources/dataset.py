@@ -96,6 +96,8 @@ class DatasetSource:
 
     def _meta_types(self, manifest: Manifest, known: Mapping[str, str]) -> dict[str, str]:
         chosen = manifest.meta if self.options.meta_columns is None else self.options.meta_columns
+        if [name.lower() for name in chosen] == ["none"] and set(chosen).isdisjoint(manifest.meta):
+            return {}
         for name in chosen:
             if name not in manifest.meta:
                 raise UsageError(

@@ -40,7 +40,12 @@ def refuse_misplaced(given: PackOptions, kind: str) -> None:
     misplaced = {
         "folder": (*_FOR_LISTS, "meta_columns"),
         "glob": (*_FOR_LISTS, "meta_columns"),
-        "dataset": (*_FOR_LISTS, "image_root", *["labels"] * (given.labels != "none")),
+        "dataset": (
+            *_FOR_LISTS,
+            "image_root",
+            "extensions",
+            *["labels"] * (given.labels != "none"),
+        ),
     }
     for option in misplaced.get(kind, ()):
         if getattr(given, option) is not None:

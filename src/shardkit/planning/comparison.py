@@ -1,0 +1,316 @@
+"""How a source differs from the dataset that it is packed into.
+
+The caller streams the dataset's key tables through a `Comparison`, a batch at a time, so memory
+does not grow with the dataset. Key tables settle most images. Two questions need the files
+themselves, and the caller reads those and hands the answers back:
+
+    comparison = Comparison(...)
+    for commit, rows in key_tables:
+        comparison.add(commit, rows)
+    comparison.conclude(
+        same=...,    # which of `comparison.maybe_same()` give the record that is stored
+        usable=...,  # which of `comparison.maybe_usable()` would be accepted now
+    )
+
+Then `require_same` refuses any difference, or `choose_for_append` picks the images to add.
+"""
+
+from __future__ import annotations
+
+import shlex
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardkit.errors import ShardkitError
+from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX, NOT_IN_SOURCE
+from shardkit.format.manifest import Commit, Manifest
+from shardkit.options import PackOptions
+from shardkit.planning.candidates import Candidates, Mask
+from shardkit.sources import columns
+from shardkit.sources.base import Source
+from shardkit.text import counted, some
+
+# What the dataset has done with a candidate.
+NEW, PACKED, SKIPPED, KEPT_OUT = range(4)
+
+# A copy or a `touch` changes versions and not content. Up to this many are read to find out.
+MAX_COMPARED = 200_000
+
+_COLUMNS = ["key", "split", "label", "shard", "size", "version", "reason", "detail", "group"]
+_NO_KEYS = pa.schema([("split", pa.string()), ("key", pa.large_string())]).empty_table()
+
+
+class Comparison:
+    """Each array has an item for each candidate. Later commits overrule earlier ones."""
+
+    def __init__(
+        self,
+        found: Candidates,
+        labels: NDArray[np.int32],
+        base: Manifest,
+        source: Source,
+        options: PackOptions,
+        codecs: Mapping[str, str],
+    ) -> None:
+        """`labels` are the candidates' label numbers, and `codecs` this run's versions."""
+        self._found, self._labels, self._base = found, labels, base
+        self._source, self._options, self._codecs = source, options, codecs
+        self._keys = found.table["key"].chunk(0)
+        self._size, self._version = (found.table[n].to_numpy() for n in ("size", "version"))
+        self.columns = _COLUMNS + [META_PREFIX + name for name in base.meta]  # for `add`
+
+        def unset() -> Mask:
+            return np.zeros(len(found), bool)
+
+        self._state = np.zeros(len(found), np.int8)
+        self._state_by_old_key = np.zeros(len(found), np.int8)
+        self._stored_at = np.zeros((len(found), 2), np.int32)  # a split's position, and a shard
+        self._changed = unset()  # its file, label or split is not the stored one
+        self._touched = unset()  # packed, and its file has the same size but another version
+        self._moved = unset()  # this very file is packed, in another split or under another label
+        self._maybe_moved = unset()  # another split has a record of this key and size
+        self._usable = unset()  # skipped for a reason that may no longer hold
+        self._excluded_before = unset()
+        self._named_now = found.left_out_as(EXCLUDED)
+        self._other_values: dict[str, Mask] = {}  # in a group or meta column, by a description
+        self._gone: list[pa.Table] = []
+        self._caveat = ""
+
+    def add(self, commit: Commit, stored: pa.Table, *, same_source: bool) -> None:
+        """Take a batch of a key table. The keys of the `same_source` must all still be there."""
+        for split, part, rows, at in self._matches(stored):
+            present = self._compare(rows, part.take(at), split, commit)
+            if same_source and not self._options.append:
+                missing = part["size"].to_numpy() >= 0
+                missing[at[present]] = False
+                self._gone.append(part.filter(missing).select(["split", "key"]))
+
+    def add_renamed(self, stored: pa.Table) -> None:
+        """Take a batch that was packed under another image root, with its keys as they are now."""
+        for split, part, rows, at in self._matches(stored):
+            same = part.take(at)
+            packed = columns.flags(same["shard"].is_valid())
+            excluded = columns.flags(pc.equal(same["reason"], EXCLUDED))
+            untouched = self._size[rows] == same["size"].to_numpy()
+            untouched &= self._version[rows] == same["version"].to_numpy()
+            alike = self._in_split(rows, split) & (self._labels[rows] == same["label"].to_numpy())
+            self._excluded_before[rows[excluded]] = True
+            self._moved[rows[untouched & packed & ~alike]] = True
+            self._state_by_old_key[rows[untouched & packed & alike]] = PACKED
+            failed = rows[untouched & ~packed & ~excluded & alike]
+            self._state_by_old_key[failed[self._state_by_old_key[failed] == NEW]] = SKIPPED
+
+    def maybe_same(self) -> Iterator[tuple[str, int, NDArray[np.intp]]]:
+        """Yield a split, a shard, and the candidates whose content may be that of its records."""
+        touched = np.flatnonzero(self._touched & ~self._changed)
+        # Of very many, a sample is enough to stop an append that would pack them again.
+        rows = np.flatnonzero(self._maybe_moved & ~self._moved & self._is_new())[:MAX_COMPARED]
+        if len(touched) <= MAX_COMPARED:
+            rows = np.concatenate([rows, touched])
+        rows = rows[np.lexsort(self._stored_at[rows].T)]
+        places, splits = self._stored_at[rows], list(self._base.splits)
+        for group in np.split(rows, np.flatnonzero(np.diff(places, axis=0).any(axis=1)) + 1):
+            if len(group):
+                split, shard = self._stored_at[group[0]].tolist()
+                yield splits[split], shard, group
+
+    def maybe_usable(self) -> NDArray[np.intp]:
+        """Return the skipped images to judge again. An append tries them all anyway."""
+        doubtful = self._usable & ~self._changed & (self._found.reason < 0)
+        return np.flatnonzero(doubtful)[: 0 if self._options.append else MAX_COMPARED]
+
+    def conclude(self, same: Mask, usable: Mask) -> None:
+        """Take the answers, and leave out the candidates that an earlier --exclude named."""
+        touched = self._touched & ~self._changed
+        if touched.sum() > MAX_COMPARED:
+            self._caveat = (
+                f" Of these, {touched.sum():,} may only have been copied or touched: past "
+                f"{MAX_COMPARED:,} such files, contents are not compared."
+            )
+        moved = (self._moved | same) & self._is_new()
+        state = self._state = np.where(self._state == NEW, self._state_by_old_key, self._state)
+        state[moved] = PACKED
+        self._changed |= moved | touched & ~same
+        self._usable = usable
+        self._excluded_before &= (state == NEW) | (state == SKIPPED)
+        if self._excluded_before.any():
+            self._found.leave_out(self._excluded_before, EXCLUDED, "named by an earlier --exclude")
+
+    def require_same(self, dest: str, lacking_classes: Sequence[str]) -> None:
+        """Raise unless packing the source would give what the dataset holds."""
+        found, exclude = self._found, self._options.exclude
+        kept_out = (self._state == KEPT_OUT) | self._excluded_before
+        to_drop = (self._state == PACKED) & self._named_now
+        changed = self._changed & ~to_drop
+        new = (self._state == NEW) & ~found.left_out_as(EXCLUDED)
+        gone = pa.concat_tables([_NO_KEYS, *self._gone])
+        gone = gone.group_by(["split", "key"], use_threads=False).aggregate([]).sort_by("key")
+
+        parts = self._describe({"new": new, "changed": changed})
+        if len(gone):
+            parts.append(f"{len(gone):,} gone ({some(gone['key'][:4].to_pylist())})")
+        parts += self._describe(
+            {
+                "skipped before and usable now": self._usable,
+                "stored, but named by --exclude": to_drop,
+                "excluded, but not by this --exclude": kept_out & ~self._named_now & bool(exclude),
+                **{what: rows & ~changed for what, rows in self._other_values.items()},
+            }
+        )
+        if lacking_classes:
+            classes = counted(len(lacking_classes), "class", "classes")
+            parts.append(f"{classes} that it lacks ({some(lacking_classes)})")
+        if not parts:
+            return
+        way = "Pack into a new folder: --append adds images, but never changes a stored one."
+        if (new | self._usable | changed & (self._state == SKIPPED)).any():
+            way = "Add images with --append, or pack into a new folder."
+        if to_drop.any():
+            command = shlex.join(["shardkit", "pack", dest, "NEW", "--exclude", str(exclude)])
+            way += f" To drop images without reading the source, run `{command}`."
+        raise ShardkitError(
+            f"{dest} holds a finished dataset, and the source differs from it: "
+            f"{'; '.join(parts)}.{self._caveat} Nothing was changed. {way}"
+        )
+
+    def choose_for_append(self) -> tuple[Mask, Mask]:
+        """Return the candidates that the commit should hold, and those that it tries again."""
+        found, packed = self._found, self._state == PACKED
+        if (late := packed & self._named_now).any():
+            found.warnings.append(
+                f"--exclude cannot remove records that are stored already: {some(found.keys(late))}"
+                ". To drop them, pack this dataset into a new one with --exclude."
+            )
+        if (clash := packed & self._changed & ~late).any():
+            what = (
+                f"{counted(int(clash.sum()), 'key')} in the dataset now stand for another file, "
+                f"label or split: {some(found.keys(clash))}.{self._caveat}"
+            )
+            if not self._options.keep_stored:
+                raise ShardkitError(
+                    f"Nothing was appended. {what} If these are different images, give an "
+                    "--image-root further up, so that their keys differ. To keep the stored "
+                    "records and add only new keys, use --keep-stored."
+                )
+            found.warnings.append(f"{what} The stored records were kept.")
+        if parts := self._describe({w: rows & ~clash for w, rows in self._other_values.items()}):
+            found.warnings.append(
+                "Stored records keep their meta and groups, though the source has "
+                f"{'; '.join(parts)}. To take these, pack into a new folder."
+            )
+        retry = (self._state == SKIPPED) & (found.reason < 0)
+        newly_excluded = (self._state == SKIPPED) & found.left_out_as(EXCLUDED)
+        return retry | newly_excluded | (self._state == NEW), retry
+
+    def has_new_exclusions(self) -> bool:
+        """Tell whether --exclude names an image of the source that no earlier one named."""
+        return bool((self._named_now & (self._state != KEPT_OUT) & ~self._excluded_before).any())
+
+    def _describe(self, kinds: Mapping[str, Mask]) -> list[str]:
+        return [
+            f"{rows.sum():,} {what} ({some(self._found.keys(rows))})"
+            for what, rows in kinds.items()
+            if rows.any()
+        ]
+
+    def _is_new(self) -> Mask:
+        return np.asarray((self._state == NEW) & (self._state_by_old_key == NEW))
+
+    def _matches(self, stored: pa.Table) -> Iterator[tuple[str, pa.Table, Any, Any]]:
+        """Yield each split, its stored rows, the candidates with such a key, and their rows."""
+        # Both sides are sorted, so only one stretch of the candidates can match.
+        text = pa.LargeStringScalar.as_py
+        start = bisect_left(self._keys, stored["key"][0].as_py(), key=text)
+        stop = bisect_right(self._keys, stored["key"][-1].as_py(), key=text)
+        for split in pc.unique(stored["split"]).to_pylist():
+            part = stored.filter(pc.equal(stored["split"], split))
+            at = pc.index_in(self._keys[start:stop], part["key"]).fill_null(-1).to_numpy()
+            yield split, part, np.flatnonzero(at >= 0) + start, at[at >= 0]
+
+    def _in_split(self, rows: Any, split: str) -> Mask:
+        splits = self._found.splits
+        return np.asarray(
+            self._found.split[rows] == (splits.index(split) if split in splits else -1)
+        )
+
+    def _compare(self, rows: Any, stored: pa.Table, split: str, commit: Commit) -> Mask:
+        """Compare the candidates `rows` with the stored rows of their keys, all of one split.
+
+        Return which of the stored rows still have their file in the source.
+        """
+
+        def skipped_as(*reasons: str) -> Mask:
+            return columns.flags(pc.is_in(stored["reason"], pa.array(reasons)))
+
+        here, source = self._in_split(rows, split), self._source
+        in_advance = columns.flags(pc.equal(stored["detail"], NOT_IN_SOURCE))
+        self._excluded_before[rows[in_advance & (here | (split == ANY_SPLIT))]] = True
+
+        packed, excluded = columns.flags(stored["shard"].is_valid()), skipped_as(EXCLUDED)
+        same_size = self._size[rows] == stored["size"].to_numpy()
+        same_version = self._version[rows] == stored["version"].to_numpy()
+        same_label = self._labels[rows] == stored["label"].to_numpy()
+        if (commit.kind == "dataset") != (source.kind == "dataset"):
+            same_size |= packed  # one is a file's size and one a record's, so content must tell
+
+        in_other_split = ~here & packed & same_size
+        if commit.root == source.root:
+            self._moved[rows[in_other_split & same_version]] = True
+        if commit.root == source.root or not self._options.split_name:
+            self._maybe_moved[rows[in_other_split]] = True
+        if packed.any():
+            own = packed & (here | in_other_split & (self._state[rows] != PACKED))
+            self._stored_at[rows[own], 0] = list(self._base.splits).index(split)
+            self._stored_at[rows[own], 1] = stored["shard"].fill_null(0).to_numpy()[own]
+
+        here &= ~in_advance
+        absent = self._size[rows] < 0  # that counts as gone, not as changed
+        # A file that was skipped as changed or missing was never read, so it cannot be the same.
+        same_file = absent | same_size & ~skipped_as("changed", "missing")
+        changed = ~excluded & ~(same_file & same_label)
+        # The same codecs would skip the same file again, but permissions can change unseen.
+        usable = ~same_version | (commit.codecs != self._codecs) | skipped_as("unreadable")
+        # An image that crashed the decoder would crash this process, so it is not judged here.
+        crashed = skipped_as("decoder_failure")
+        changed |= crashed & ~same_version & ~absent
+
+        at = rows[here]
+        self._state[at] = np.where(packed, PACKED, np.where(excluded, KEPT_OUT, SKIPPED))[here]
+        self._changed[at] = changed[here]
+        self._touched[at] = (packed & ~same_version & ~absent)[here]
+        self._usable[at] = (usable & ~packed & ~excluded & ~crashed)[here]
+        self._compare_values(rows[here & packed], stored.filter(here & packed))
+        return np.asarray(here & ~absent)
+
+    def _compare_values(self, rows: Any, stored: pa.Table) -> None:
+        """Note where the group or a meta column of packed images is not as stored."""
+        table = self._found.table
+        for name in sorted({*table.column_names, *stored.column_names}):
+            if not len(rows) or not (name == "group" or name.startswith(META_PREFIX)):
+                continue
+            meta = f"meta column {name.removeprefix(META_PREFIX)}"
+            if name not in table.column_names:
+                what, differs = f"without the stored {meta}", columns.flags(stored[name].is_valid())
+            elif name not in stored.column_names:
+                now = table[name].take(rows)
+                what, differs = f"with the new {meta}", columns.flags(now.is_valid())
+            else:
+                what = f"with another value in the {meta}"
+                differs = _unequal(table[name].take(rows), stored[name])
+            if differs.any():
+                what = "in another group" if name == "group" else what
+                self._other_values.setdefault(what, np.zeros(len(table), bool))[rows] |= differs
+
+
+def _unequal(now: pa.ChunkedArray, stored: pa.ChunkedArray) -> Mask:
+    if now.cast(stored.type).equals(stored):
+        return np.zeros(len(now), bool)
+    # As text, because Arrow cannot compare lists row by row, and NaN does not equal itself.
+    pairs = zip(now.to_pylist(), stored.to_pylist(), strict=True)
+    return np.array([repr(one) != repr(other) for one, other in pairs], bool)
