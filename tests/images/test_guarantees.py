@@ -22,6 +22,7 @@ def seeds():
     yield from list(awkward.oriented_jpegs(small))[::5]
     yield from awkward.other_formats(small)
     yield "lzw", awkward.encode(small, "TIFF", compression="tiff_lzw")
+    yield "netpbm", awkward.encode(small, "PPM")
     yield "lossless", rare_images.lossless_jpeg(small.convert("L"))
     yield "arithmetic", rare_images.arithmetic_jpeg()
 

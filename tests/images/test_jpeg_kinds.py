@@ -6,7 +6,7 @@ from PIL import Image, ImageCms
 from tests.support import rare_images
 from tests.support.awkward import SOF0, SOS, encode, overwrite, segment
 from tests.support.image_judges import accepted, decode_in_tensorflow, difference, opened, skipped
-from tests.support.rare_images import with_segment
+from tests.support.rare_images import ink_profile, with_segment
 
 # XResolution as one byte and not a fraction, then ResolutionUnit.
 BYTE_DENSITY = (0x011A, 1, 1, 72, 0x0128, 3, 1, 2)
@@ -114,3 +114,48 @@ def test_a_header_that_claims_more_than_the_file_can_hold_is_not_decoded(files):
     jpeg = files["ok_progressive"]
     claim = overwrite(jpeg, segment(jpeg, 0xC2)[0] + 5, struct.pack(">HH", 20000, 20000))
     assert skipped(claim, check="header").reason == "truncated"
+
+
+def with_profile_chunks(jpeg, chunks):
+    for number, total, part in reversed(chunks):
+        jpeg = with_segment(jpeg, 0xE2, b"ICC_PROFILE\0" + bytes((number, total)) + part)
+    return jpeg
+
+
+HEAD, TAIL = ink_profile()[:300], ink_profile()[300:]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "profile"),
+    [
+        ([(0, 0, HEAD + TAIL)], HEAD + TAIL),
+        ([(0, 2, HEAD), (1, 2, TAIL)], HEAD + TAIL),
+        ([(1, 1, HEAD), (1, 1, TAIL)], HEAD + TAIL),
+        ([(2, 3, TAIL), (1, 2, HEAD)], HEAD + TAIL),
+        ([(1, 1, HEAD + TAIL)] * 2, HEAD + TAIL),
+        ([(1, 2, HEAD)], None),
+        ([(2, 2, TAIL)], None),
+        ([(1, 1, b"")], None),
+    ],
+    ids=["zero", "from 0", "all 1", "totals", "twice", "no last", "no first", "empty"],
+)
+@pytest.mark.parametrize("cut", [None, -2])
+def test_bad_profile_chunks_are_renumbered_or_dropped(files, chunks, profile, cut, silence):
+    verdict = accepted(with_profile_chunks(files["ok_baseline"], chunks)[:cut])
+    assert verdict.note == "mended: faulty metadata" + ", mended: missing end marker" * bool(cut)
+    assert opened(verdict.data).info.get("icc_profile") == profile
+    assert difference(verdict.data, opened(files["ok_baseline"])) == 0
+    decode_in_tensorflow(verdict)
+
+
+def test_a_renumbered_profile_decides_the_colours(files):
+    sound, faulty = (
+        accepted(with_profile_chunks(files["cmyk"], [(first, 2, HEAD), (first + 1, 2, TAIL)]))
+        for first in (1, 0)
+    )
+    assert faulty.data == sound.data != accepted(files["cmyk"]).data
+
+
+def test_a_bad_profile_does_not_hide_real_damage(files):
+    verdict = skipped(with_profile_chunks(files["scan_zeroed"], [(1, 2, HEAD)]))
+    assert verdict == skipped(files["scan_zeroed"])

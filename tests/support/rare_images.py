@@ -1,5 +1,6 @@
 """Valid images of kinds that Pillow cannot write, built by hand."""
 
+import io
 import struct
 import zlib
 
@@ -84,3 +85,14 @@ def ink_profile():
     body = struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
     header = struct.pack(">I4xI", 128 + len(body), 0x02100000) + b"prtrCMYKLab " + bytes(12)
     return (header + b"acsp").ljust(128, b"\0") + body
+
+
+def heic(first, *others, **options):
+    """Return a HEIC file, without registering the format with Pillow."""
+    import pillow_heif
+
+    file, buffer = pillow_heif.HeifFile(), io.BytesIO()
+    for image in (first, *others):
+        file.add_from_pillow(image)
+    file.save(buffer, quality=90, enc_params={"preset": "ultrafast"}, **options)
+    return buffer.getvalue()

@@ -21,6 +21,18 @@ _MIN_YCBCR_SIDE = 16
 def judge_jpeg(data: bytes, rules: ImageRules) -> Accepted:
     """Return the JPEG to store, re-encoded only if it has to be, or raise Unusable."""
     jpeg = read_jpeg(data)
+    try:
+        return _judge(jpeg, rules)
+    except Unusable:
+        # Bad ICC chunks are mended only where they would cost the picture. Release 1.0.0 packed
+        # such files under --check header, --resize and --salvage, and `repair` needs those bytes.
+        mended = read_jpeg(data, mend_profile=True)
+        if mended.metadata.segments == jpeg.metadata.segments:
+            raise
+        return _judge(mended, rules)
+
+
+def _judge(jpeg: Jpeg, rules: ImageRules) -> Accepted:
     size = stored_size(jpeg.width, jpeg.height, rules)
     _require_plausible_size(jpeg)
     if jpeg.data.rfind(markers.END, jpeg.scan_start) < 0:

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 
 from shardkit.images import markers
-from shardkit.images.jpeg_metadata import Metadata
+from shardkit.images.jpeg_metadata import Metadata, with_sound_profile
 from shardkit.images.markers import Segment
 from shardkit.images.verdicts import Unusable, damaged
 
@@ -32,7 +32,7 @@ class Jpeg:
     is_ycbcr: bool
 
 
-def read_jpeg(data: bytes) -> Jpeg:
+def read_jpeg(data: bytes, *, mend_profile: bool = False) -> Jpeg:
     """Parse and mend the header of a file that has a JPEG's signature, or raise Unusable.
 
     Junk between segments is removed, so a decoder is sure to see the frame that was checked here.
@@ -40,12 +40,15 @@ def read_jpeg(data: bytes) -> Jpeg:
     start = data.index(markers.START)
     segments, scan_start, junk = markers.header_segments(data, start)
     metadata = Metadata(segment for segment in segments if segment[0] >= markers.APP0)
+    is_faulty = metadata.faulty
+    if mend_profile and (sound := with_sound_profile(metadata.segments)) != metadata.segments:
+        metadata, is_faulty = Metadata(sound), True
     coding = [segment for segment in segments if segment[0] < markers.APP0]
     frame, layout = _only_frame(coding)
     _, height, width, channels = _FRAME.unpack_from(layout)
 
     mends = ["stray bytes in header"] if junk or start else []
-    if metadata.faulty:
+    if is_faulty:
         mends.append("faulty metadata")
     if frame != markers.LOSSLESS_FRAME:
         _require_tables(coding, layout)

@@ -60,7 +60,7 @@ class Metadata:
             self._exif_parts.append(payload[len(exif.EXIF_PREFIX) :])
         elif marker == APP1 and payload.startswith(_XMP_PREFIX):
             self._xmp_orientation = exif.xmp_orientation(payload)
-        elif marker == APP2 and payload.startswith(ICC_PREFIX):
+        elif _is_profile(marker, payload):
             if len(payload) < len(ICC_PREFIX) + 2:
                 return None
             self._profile_parts.append(payload[len(ICC_PREFIX) :])
@@ -75,6 +75,30 @@ class Metadata:
             if len(payload) >= 12:
                 self.adobe_transform = payload[11]
         return payload
+
+
+def with_sound_profile(segments: list[Segment]) -> list[Segment]:
+    """Return the segments with their ICC chunks numbered 1 to n, or dropped if some are missing."""
+    chunks = [payload[len(ICC_PREFIX) :] for m, payload in segments if _is_profile(m, payload)]
+    others = [segment for segment in segments if not _is_profile(*segment)]
+    numbers = sorted(tuple(chunk[:2]) for chunk in chunks)
+    are_numbered = numbers == [(n + 1, len(chunks)) for n in range(len(chunks))]
+    if not chunks or (are_numbered and any(chunk[2:] for chunk in chunks)):
+        return segments
+    # A chunk that is there twice counts once. Chunks with one number stay in the file's order.
+    parts = [chunk[2:] for chunk in sorted(dict.fromkeys(chunks), key=lambda chunk: chunk[0])]
+    profile = b"".join(parts)
+    # A profile begins with its own length, which shows whether all of it is here.
+    if not profile or int.from_bytes(profile[:4]) != len(profile) or len(parts) > 255:
+        return others
+    return others + [
+        (APP2, ICC_PREFIX + bytes((number, len(parts))) + part)
+        for number, part in enumerate(parts, 1)
+    ]
+
+
+def _is_profile(marker: int, payload: bytes) -> bool:
+    return marker == APP2 and payload.startswith(ICC_PREFIX)
 
 
 def _is_exif(marker: int, payload: bytes) -> bool:

@@ -1,12 +1,14 @@
-"""Convert PNG, GIF, BMP, WebP, TIFF and AVIF to JPEG, unless that would lose depth or frames."""
+"""Convert every other format to JPEG, unless that would lose depth or frames."""
 
 from __future__ import annotations
 
 import io
+import re
 import struct
 
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
+from shardkit.errors import ShardkitError, import_extra
 from shardkit.images.colours import to_pixels
 from shardkit.images.encoding import Picture, encode, turn
 from shardkit.images.exif import ORIENTATION_TAG, known_orientation
@@ -15,6 +17,8 @@ from shardkit.images.rules import ImageRules
 from shardkit.images.sizes import stored_size, too_many_pixels
 from shardkit.images.verdicts import Accepted, Reason, Unusable, damaged, truncated
 
+_NAMES = {"WEBP": "WebP", "PPM": "Netpbm", "HEIF": "HEIC"}  # where Pillow's is not the usual one
+_NETPBM_START = re.compile(rb"\s*P[1-6]\s")
 _PNG_DEPTH_AT = 24
 _AV1_HIGH_DEPTH = 0x40
 _TIFF_PREVIEW = 1
@@ -24,7 +28,7 @@ _UNDONE_BY = {6: 8, 8: 6}  # The other orientations undo themselves.
 
 def convert(data: bytes, kind: str, rules: ImageRules) -> Accepted:
     """Return a JPEG that looks like this file of Pillow's format `kind`, or raise Unusable."""
-    name = "WebP" if kind == "WEBP" else kind
+    name = _NAMES.get(kind, kind)
     notes = [f"converted from {name}"]
     try:
         with strict_pillow(rules.max_pixels):
@@ -56,13 +60,13 @@ def _read(data: bytes, kind: str, rules: ImageRules, notes: list[str]) -> Pictur
             raise Unusable(reason, f"The image {fault}. --salvage {remedy}.")
         notes.append(f"salvaged: {note}")
 
-    image = Image.open(io.BytesIO(data), formats=[kind])
+    image = _open(data, kind)
     stored_size(*image.size, rules)  # Refuses what is too large before any pixel is loaded.
     bits = _depth(image, data)
     if bits > 8:
         fault = "has more than the 8 bits a sample that JPEG holds"
         salvage("high_bit_depth", fault, "scales it to 8 bits", "scaled to 8 bits")
-    if _has_more_frames(image):
+    if _has_more_frames(image, data):
         salvage("multiple_frames", "has several frames", "takes the first", "first frame")
 
     # Pillow turns a TIFF as it loads it, and then forgets the tag.
@@ -72,13 +76,29 @@ def _read(data: bytes, kind: str, rules: ImageRules, notes: list[str]) -> Pictur
         salvage("damaged", "fails a PNG checksum", "takes it as it decodes", "damaged")
     profile = image.info.get("icc_profile")
     profile = profile if isinstance(profile, bytes) else b""
-    pixels = to_pixels(image, profile, bits)
+    if kind in ("PPM", "HEIF") and image.mode.startswith("I"):
+        # Their readers stretch deep grey to 16 bits, whatever the file's own depth.
+        pixels = to_pixels(image.convert("I;16"), profile, 16)
+    else:
+        pixels = to_pixels(image, profile, bits)
     if bits > 8 and _zero_is_white(image):
         pixels = ~pixels  # Pillow does this only up to 8 bits.
     if applied != 1:
         pixels = turn(pixels, _UNDONE_BY.get(applied, applied))
     orientation = applied if kind == "TIFF" else _orientation(image)
     return Picture(pixels, (pixels.shape[1], pixels.shape[0]), orientation, profile)
+
+
+def _open(data: bytes, kind: str) -> ImageFile.ImageFile:
+    if kind != "HEIF":
+        return Image.open(io.BytesIO(data), formats=[kind])
+    try:
+        plugin = import_extra("pillow_heif", "heic")
+    except ShardkitError as error:
+        raise Unusable("unsupported", f"The file is HEIC. {error}") from None
+    # Registering the plugin instead would change what the host program's Pillow opens.
+    image: ImageFile.ImageFile = plugin.HeifImageFile(io.BytesIO(data))
+    return image
 
 
 def _depth(image: ImageFile.ImageFile, data: bytes) -> int:
@@ -89,6 +109,13 @@ def _depth(image: ImageFile.ImageFile, data: bytes) -> int:
         return data[_PNG_DEPTH_AT]
     if image.format == "AVIF" and data[data.index(b"av1C") + 6] & _AV1_HIGH_DEPTH:
         return 10
+    if image.format == "HEIF":
+        return int(image.info["bit_depth"])
+    if image.format == "PPM":
+        # Pillow keeps the header's largest sample value only if it has to scale by it.
+        arguments = image.tile[0].args
+        is_deep = image.mode == "I" or (isinstance(arguments, tuple) and arguments[-1] > 255)
+        return 16 if is_deep else 8
     return 8
 
 
@@ -97,7 +124,9 @@ def _zero_is_white(image: ImageFile.ImageFile) -> bool:
     return tags is not None and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
 
 
-def _has_more_frames(image: ImageFile.ImageFile) -> bool:
+def _has_more_frames(image: ImageFile.ImageFile, data: bytes) -> bool:
+    if image.format == "PPM":
+        return _has_second_netpbm(image, data)
     if not getattr(image, "is_animated", False):
         return False
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
@@ -109,6 +138,15 @@ def _has_more_frames(image: ImageFile.ImageFile) -> bool:
             break
     image.seek(0)
     return is_own_picture
+
+
+def _has_second_netpbm(image: ImageFile.ImageFile, data: bytes) -> bool:
+    """Binary Netpbm pictures can follow each other in one file. Pillow sees only the first."""
+    if data[:2] not in (b"P4", b"P5", b"P6"):
+        return False
+    pixel_bits = 1 if image.mode == "1" else _depth(image, data) * len(image.getbands())
+    end = image.tile[0].offset + image.height * -(-image.width * pixel_bits // 8)
+    return _NETPBM_START.match(data, end) is not None
 
 
 def _orientation(image: Image.Image) -> int:

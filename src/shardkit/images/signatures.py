@@ -15,15 +15,16 @@ _READABLE = re.compile(
        | (?P<BMP> BM .{12} [\x0c-\x7c]\0\0\0 )
        | (?P<WEBP> RIFF .{4} WEBP )
        | (?P<TIFF> II[*+]\0 | MM\0[*+] )
-       | (?P<AVIF> .{4} ftyp avi[fs] )""",
+       | (?P<PPM> P[1-6]\s )
+       | (?P<AVIF> .{4} ftyp (?: m[is]f1 (?:.{4}){1,8}? )? avi[fs] )
+       | (?P<HEIF> .{4} ftyp (?: he[iv][cx] | m[is]f1 ) )""",
     re.DOTALL | re.VERBOSE,
 )
 _UNREADABLE = {
-    "HEIC": rb".{4}ftyp(?:hei[cx]|mif1|msf1)",
     "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
     "Photoshop": rb"8BPS",
-    "Netpbm": rb"P[1-7]\s",
+    "Netpbm PAM": rb"P7\s",
     "DICOM": rb".{128}DICM",
 }
 _IMPOSTORS = {
