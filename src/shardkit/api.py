@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from shardkit.commit.job import Job, Location
-from shardkit.commit.summary import Summary, added_by
 from shardkit.engines.local import forking
 from shardkit.engines.local.pool import Pool
 from shardkit.errors import UsageError
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
+from shardkit.stages.job import Job, Location
+from shardkit.stages.summary import Summary, added_by
 from shardkit.storage import Access, open_store
 from shardkit.storage.threads import available_cores
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import shardkit
-from shardkit.commit.job import Job
 from shardkit.engines import stages
+from shardkit.stages.job import Job
 from tests.beam.alike import OPTIONS, assert_alike, files_in
 
 # Python itself, where Ctrl-C is an exception in the caller and the program may go on.

@@ -41,7 +41,7 @@ def portable():
 
 def test_dask_shares_the_shards_among_its_processes(cluster, photos, tmp_path, reference):
     def has_written():
-        from shardkit.commit.journal import _plans
+        from shardkit.commit.protocol import _plans
 
         return _plans.get((str(dest), plan)) is not None
 

@@ -13,9 +13,9 @@ from apache_beam.transforms.window import FixedWindows, TimestampedValue
 
 import shardkit
 from shardkit.beam import PackImages, PackRows
-from shardkit.commit.job import Job
 from shardkit.engines import stages
 from shardkit.engines.beam import dofns, listings, steps
+from shardkit.stages.job import Job
 from tests.beam.alike import OPTIONS, assert_alike, temporary
 from tests.support.sources import class_names, snapshot
 
@@ -137,7 +137,7 @@ def test_rows_outlast_the_commit_of_an_earlier_run_that_this_one_finishes(
     photos, dest, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("shardkit.commit.commit.finish", None)
+        patch.setattr("shardkit.commit.protocol.CommitProtocol.publish", None)
         pack_rows(ROWS[:40], dest, photos)
     assert (
         steps.rows_version(Job((), str(dest), PackRows(dest, image_root=photos)._job.options)) == 2

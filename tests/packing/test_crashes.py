@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardkit
-from shardkit.commit.journal import Journal
+from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.engines import stages
 from shardkit.errors import NotFound, StorageError
 from shardkit.storage import Access, open_store
@@ -134,8 +134,8 @@ def test_readers_see_old_or_new_and_a_rerun_gives_the_reference(source, place, m
         visible = {n: d for n, d in place.files().items() if n.startswith("train-")}
         assert visible.items() <= reference.items(), step
         if visible.keys() - start.keys():
-            journal = Journal(place.store)
-            assert journal.decision(journal.claimant(1 + append)).startswith("outcome"), step
+            state = CommitProtocol(place.store).claim_on(1 + append).state
+            assert state in (State.DECIDED, State.PUBLISHED), step
 
         inline.pack(source, place.url, append=append, **OPTIONS)
         after = place.files()

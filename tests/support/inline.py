@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import shardkit
-from shardkit.commit.job import Job
 from shardkit.engines import stages
+from shardkit.stages.job import Job
 
 
 def planned(source, dest, **options):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.commit import commit
+from shardkit.commit import protocol
 from tests.support.inline import pack
 from tests.support.sources import flip_bit, snapshot, write_tree
 
@@ -80,15 +80,17 @@ def test_a_file_that_a_trainers_glob_would_take_is_a_stray(packed):
     assert faults(packed) == dict.fromkeys(strays, "stray")
 
 
-@pytest.mark.parametrize("step", ["_publish", "write_derived"])
+@pytest.mark.parametrize(
+    "step", [(protocol.CommitProtocol, "_change_manifest"), (protocol, "write_derived")]
+)
 def test_a_commit_in_progress_is_no_damage(packed, source, monkeypatch, step):
-    seen, original = [], getattr(commit, step)
+    seen, original = [], getattr(*step)
 
     def watched(*arguments):
         seen.append(shardkit.verify(packed))
-        original(*arguments)
+        return original(*arguments)
 
-    monkeypatch.setattr(commit, step, watched)
+    monkeypatch.setattr(*step, watched)
     write_tree(source, ["train/elk/new.jpg"])
     pack(source, packed, append=True)
     assert [(result.ok, len(result.warnings)) for result in seen] == [(True, 1)]

@@ -1,1 +1,1 @@
-"""How runs and tasks agree on a commit, and publish it."""
+"""How runs and tasks agree on a commit, and publish it. Start with `protocol.py`."""

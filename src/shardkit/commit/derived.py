@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardkit.commit.journal import folder_of, new_id
+from shardkit.commit.work_files import folder_of, new_id
 from shardkit.format import layout
 from shardkit.format.keys import NOT_IN_SOURCE
 from shardkit.format.manifest import KeyTable, Manifest

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardkit.commit.job import Location
 from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Manifest
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.sources import columns
 from shardkit.sources.folders import TRAINING
+from shardkit.stages.job import Location
 from shardkit.storage import Access, open_store
 from shardkit.upkeep.census import every_shard, take_census
 from shardkit.upkeep.outputs import checked_output, write_output

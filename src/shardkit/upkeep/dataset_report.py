@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardkit.commit.job import Location
 from shardkit.format.manifest import Manifest
 from shardkit.options import flag
 from shardkit.pages import render
@@ -17,6 +16,7 @@ from shardkit.planning.settings import DEFAULTS, shaped_by
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.sources import columns
+from shardkit.stages.job import Location
 from shardkit.storage import Access, open_store
 from shardkit.upkeep import auditing, figures
 from shardkit.upkeep.census import take_census

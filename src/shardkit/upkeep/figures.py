@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from markupsafe import Markup
 
-from shardkit.commit.summary import added_by
 from shardkit.errors import NotFound
 from shardkit.format import layout
 from shardkit.format.manifest import Manifest
 from shardkit.pages import charts
 from shardkit.pages.numbers import compact
+from shardkit.stages.summary import added_by
 from shardkit.storage import Store
 from shardkit.text import format_size
 from shardkit.upkeep.repeats import Numbers

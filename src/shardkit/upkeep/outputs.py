@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from shardkit.commit.job import Location
 from shardkit.errors import StorageError, UsageError
 from shardkit.format import layout, tfds
 from shardkit.format.manifest import Manifest
+from shardkit.stages.job import Location
 from shardkit.storage import Access, Store, canonical, is_remote, open_file, relative_to
 from shardkit.storage.base import WORK
 

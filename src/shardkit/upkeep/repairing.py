@@ -12,7 +12,6 @@ from functools import partial
 import pyarrow as pa
 
 from shardkit.commit.derived import derived_files
-from shardkit.commit.job import Location
 from shardkit.errors import UsageError
 from shardkit.format import layout
 from shardkit.format.manifest import Checksum, Commit, KeyTable, Manifest, Shard
@@ -20,6 +19,7 @@ from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
+from shardkit.stages.job import Location
 from shardkit.storage import Access, canonical, is_remote, open_store
 from shardkit.storage.threads import available_cores, map_ahead
 from shardkit.upkeep.checks import Problem, file_fault

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 
 from shardkit.commit.derived import derived_files
-from shardkit.commit.journal import ABORT, Journal, folder_of
+from shardkit.commit.protocol import CommitProtocol
+from shardkit.commit.work_files import folder_of, folders_up_to
 from shardkit.format import layout
 from shardkit.format.manifest import Manifest
 from shardkit.format.tfds import tfds_files
@@ -26,7 +27,7 @@ def derived_problems(store: Store, manifest: Manifest, *, exact: bool) -> list[P
     lines = sum(manifest.commits[-1].left_out.values())
     problems = []
     for name in dict.fromkeys([layout.SKIPPED, *wanted]):
-        if (data := Journal(store).find(name)) is None:
+        if (data := CommitProtocol(store).find(name)) is None:
             problems.append(problem(name, MISSING))
         elif data != wanted[name] if name in wanted else data.count(b"\n") != lines:
             problems.append(problem(name, _STALE))
@@ -59,13 +60,7 @@ def _names(manifest: Manifest) -> Iterator[str]:
 
 
 def _being_committed(store: Store, manifest: Manifest) -> Iterator[str]:
-    from shardkit.commit.outcome import Outcome
-
-    journal = Journal(store)
-    for folder in journal.leftovers(load_manifest(store).version + 1):
-        plan = folder.removeprefix(f"{WORK}/")
-        decision = journal.decision(plan)
-        if decision not in (None, ABORT) and (data := journal.find(f"{folder}/{decision}")):
-            outcome = Outcome.decode(data)
-            if outcome.commit.version > manifest.version:
-                yield from (target for _, target in outcome.moves)
+    for folder in folders_up_to(store, load_manifest(store).version + 1):
+        pending = CommitProtocol(store).pending_commit(folder.removeprefix(f"{WORK}/"))
+        if pending and pending.commit.version > manifest.version:
+            yield from (target for _, target in pending.moves)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from shardkit.commit.job import Location
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.manifest import Manifest
 from shardkit.progress import Progress, reporting
@@ -18,6 +17,7 @@ from shardkit.reading.index import Block, Index
 from shardkit.reading.key_tables import KeyFinder
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
+from shardkit.stages.job import Location
 from shardkit.storage import Access, Store, canonical, is_remote, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some

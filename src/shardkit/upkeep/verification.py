@@ -6,11 +6,11 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
-from shardkit.commit.job import Location
 from shardkit.format.manifest import Manifest
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
+from shardkit.stages.job import Location
 from shardkit.storage import Access, Store, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import counted

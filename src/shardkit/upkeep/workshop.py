@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shardkit.commit.job import unique
-from shardkit.errors import Conflict, ShardkitError, StorageError
-from shardkit.format.layout import MANIFEST
+from shardkit.commit.protocol import CommitProtocol
+from shardkit.commit.work_files import unique
+from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Checksum, Manifest
 from shardkit.storage import Store
 from shardkit.storage.base import WORK
@@ -15,8 +15,6 @@ from shardkit.writing.sinks import sink
 
 # A commit sweeps away only folders named for a version, so it never touches this one.
 FOLDER = f"{WORK}/repairs"
-
-_TRIES = 8
 
 
 class Prevented(ShardkitError):
@@ -47,19 +45,7 @@ class Workshop:
 
     def record(self, dataset: str, change: Callable[[Manifest], Manifest]) -> None:
         """Apply a change to the newest manifest, which an append may replace at any moment."""
-        for remaining in reversed(range(_TRIES)):
-            data, token = self.store.read_versioned(MANIFEST)
-            manifest = Manifest.decode(data, self.store.locate(MANIFEST))
-            if manifest.id != dataset:
-                raise Conflict(f"{self.store.url} became another dataset during the repair.")
-            if (changed := change(manifest)) == manifest:
-                return
-            try:
-                self.store.replace(MANIFEST, changed.encode(), token)
-                return
-            except StorageError:  # the next round also learns whether this write landed
-                if not remaining:
-                    raise
+        CommitProtocol(self.store).amend(dataset, change)
 
     def clear(self) -> None:
         """Remove all drafts, those of a repair that was killed too."""

@@ -7,14 +7,14 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 
-from shardkit.commit.job import Job, Run
-from shardkit.commit.write import WriteTask
 from shardkit.engines.beam import steps
 from shardkit.engines.beam.host import host_of
 from shardkit.engines.beam.listings import store_listing
 from shardkit.engines.beam.reports import report, report_failure
 from shardkit.errors import ShardkitError
 from shardkit.sources.lists import rows_table
+from shardkit.stages.job import Job, Run
+from shardkit.stages.write import WriteTask
 
 _LISTERS = 16  # on a cluster; each of them keeps 32 pages of a bucket in flight
 _ROWS_PER_BATCH = 50_000

@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from shardkit.commit.job import Job, Run
-from shardkit.commit.summary import Summary
-from shardkit.commit.write import WriteTask
 from shardkit.engines.beam import steps
 from shardkit.engines.local import engine
 from shardkit.engines.local.pool import Attempt, Pool
 from shardkit.errors import ShardkitError
 from shardkit.progress import Progress
+from shardkit.stages.job import Job, Run
+from shardkit.stages.summary import Summary
+from shardkit.stages.write import WriteTask
 from shardkit.storage.threads import available_cores
 
 _hosts: dict[str, Host] = {}

@@ -14,9 +14,7 @@ import apache_beam as beam
 from apache_beam.options import pipeline_options as groups
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from shardkit.commit.job import Job, Run
-from shardkit.commit.journal import folder_of, new_id
-from shardkit.commit.summary import Summary
+from shardkit.commit.work_files import folder_of, new_id
 from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, flags
 from shardkit.engines.beam.host import hosting
@@ -26,6 +24,8 @@ from shardkit.engines.beam.transforms import pack_source
 from shardkit.engines.beam.watch import watching
 from shardkit.errors import ShardkitError, StorageError, UsageError
 from shardkit.progress import Progress
+from shardkit.stages.job import Job, Run
+from shardkit.stages.summary import Summary
 from shardkit.storage import is_remote
 from shardkit.storage.base import WORK
 

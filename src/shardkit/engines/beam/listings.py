@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from shardkit.commit.job import Job, unique
-from shardkit.commit.journal import folder_of
+from shardkit.commit.work_files import folder_of, unique
 from shardkit.format.parquet import open_parquet
+from shardkit.stages.job import Job
 from shardkit.storage.base import WORK
 from shardkit.storage.threads import map_ahead
 from shardkit.writing.sinks import write_parquet

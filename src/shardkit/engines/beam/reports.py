@@ -7,11 +7,11 @@ import re
 from dataclasses import asdict, fields
 
 from shardkit import errors
-from shardkit.commit.job import Job
-from shardkit.commit.journal import Journal
-from shardkit.commit.summary import SplitSummary, Summary
+from shardkit.commit.protocol import CommitProtocol
 from shardkit.engines.beam.host import host_of
 from shardkit.errors import ShardkitError
+from shardkit.stages.job import Job
+from shardkit.stages.summary import SplitSummary, Summary
 
 Outcome = Summary | ShardkitError
 
@@ -30,7 +30,9 @@ def report(job: Job, name: str | None, outcome: Outcome) -> Outcome:
     if host := host_of(job):
         host.outcome = host.outcome or outcome
         return host.outcome
-    return _decode(Journal(job.store).settle(name, _encode(outcome))) if name else outcome
+    return (
+        _decode(CommitProtocol(job.store).write_once(name, _encode(outcome))) if name else outcome
+    )
 
 
 def report_failure(job: Job, name: str | None, failure: ShardkitError) -> None:
@@ -39,8 +41,10 @@ def report_failure(job: Job, name: str | None, failure: ShardkitError) -> None:
 
 
 def find_report(job: Job, name: str) -> Outcome | None:
-    journal = Journal(job.store)
-    return _decode(data) if (data := journal.find(name) or journal.find(name + _FAILURE)) else None
+    protocol = CommitProtocol(job.store)
+    return (
+        _decode(data) if (data := protocol.find(name) or protocol.find(name + _FAILURE)) else None
+    )
 
 
 def error_in(failure: BaseException | str) -> ShardkitError | None:

@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from shardkit.commit.job import Job, Run
-from shardkit.commit.journal import ABORT, Journal
-from shardkit.commit.summary import Summary
-from shardkit.commit.write import WriteTask
+from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.engines import stages
 from shardkit.engines.beam.listings import clear_listings, load_listings, store_listing
 from shardkit.errors import ShardkitError, StorageError
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources.base import Source
+from shardkit.stages.job import Job, Run
+from shardkit.stages.summary import Summary
+from shardkit.stages.write import WriteTask
 
 T = TypeVar("T")
 
@@ -74,9 +74,9 @@ def list_parts(job: Job, task: ListTask) -> tuple[Listed, int]:
 
 def rows_version(job: Job) -> int:
     """Return the first commit that `begin` cannot make by finishing an earlier run's work."""
-    version, journal = stages.preflight(job).version, Journal(job.store)
-    held = journal.claimant(version)
-    return version + bool(held and journal.decision(held) not in (None, ABORT))
+    version = stages.preflight(job).version
+    state = CommitProtocol(job.store).claim_on(version).state
+    return version + (state in (State.DECIDED, State.PUBLISHED))
 
 
 def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | WriteTask]:

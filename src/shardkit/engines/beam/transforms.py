@@ -13,11 +13,11 @@ from apache_beam.runners.direct.direct_runner import SwitchingDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
-from shardkit.commit.job import Job, Location
-from shardkit.commit.summary import Summary
 from shardkit.engines.beam import dataflow, dofns
 from shardkit.errors import UsageError
 from shardkit.options import PackOptions
+from shardkit.stages.job import Job, Location
+from shardkit.stages.summary import Summary
 from shardkit.storage import canonical
 from shardkit.storage.threads import available_cores
 

@@ -8,10 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardkit.commit.job import Job, Run
-from shardkit.commit.journal import Journal
-from shardkit.commit.summary import Summary
-from shardkit.commit.write import WriteTask
+from shardkit.commit.protocol import CommitProtocol
 from shardkit.engines import stages
 from shardkit.engines.local.decoders import Decoders
 from shardkit.engines.local.pool import Attempt, Pool
@@ -19,6 +16,9 @@ from shardkit.engines.local.quarantine import Quarantine
 from shardkit.engines.local.worker import tick
 from shardkit.progress import Progress
 from shardkit.sources.base import Source
+from shardkit.stages.job import Job, Run
+from shardkit.stages.summary import Summary
+from shardkit.stages.write import WriteTask
 
 # A shard that shows no progress for this long is written again, with each image in quarantine.
 STALL_SECONDS = 120.0
@@ -46,7 +46,7 @@ def _listings(run: Run, pool: Pool, progress: Progress) -> Iterator[pa.Table]:
 
 
 def announce(run: Run, remaining: int, progress: Progress) -> None:
-    if plan := Journal(run.job.store).recall(str(run.plan)):
+    if plan := CommitProtocol(run.job.store).cached_plan(str(run.plan)):
         if done := len(plan.tasks) - remaining:
             progress.note(f"Resuming: {done:,} of {len(plan.tasks):,} shards are done.")
         if sum(task.bytes for task in plan.tasks) > _LONG_JOB_BYTES:

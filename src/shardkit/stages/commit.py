@@ -1,79 +1,136 @@
-"""From a plan's receipts to the commit that they add up to, or the reason why there is none."""
+"""The commit stage: check the receipts, decide to commit or to abort, and carry the decision out.
+
+This module works out what the commit holds. `commit/protocol.py` makes it happen exactly once.
+"""
 
 from __future__ import annotations
 
-import json
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
 from shardkit.commit.derived import left_out
-from shardkit.commit.job import unique
-from shardkit.commit.journal import Journal, folder_of
-from shardkit.commit.plan import Plan
-from shardkit.commit.plan_files import planned_keys
-from shardkit.commit.write import Receipt, receipt_name
-from shardkit.errors import StorageError, TooManySkipped
+from shardkit.commit.protocol import CommitProtocol, State
+from shardkit.commit.work_files import (
+    PendingCommit,
+    Plan,
+    attempts_folder,
+    folder_of,
+    receipt_name,
+    unique,
+)
+from shardkit.errors import (
+    Conflict,
+    DamagedDataset,
+    NotFound,
+    ShardkitError,
+    StorageError,
+)
 from shardkit.format import keys, layout
-from shardkit.format.manifest import Checksum, Commit, Manifest, Shard, parse_commit
-from shardkit.options import PackOptions
+from shardkit.format.manifest import Commit, Manifest, Shard
 from shardkit.planning.class_checks import emptied_classes
 from shardkit.planning.draft import out_of_step
 from shardkit.reading.key_tables import key_batches
+from shardkit.reading.manifests import find_manifest, load_manifest
+from shardkit.stages.job import Run
+from shardkit.stages.plan import check_limit, nothing_packed, unrecorded, up_to_date
+from shardkit.stages.plan_files import planned_keys
+from shardkit.stages.summary import Summary, summary_of
+from shardkit.stages.write import Receipt
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
-from shardkit.text import commonest, some
+from shardkit.text import some
 from shardkit.writing.records import Skip
 from shardkit.writing.shard_builder import SUFFIXES
 from shardkit.writing.sinks import write_key_table
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """All that any run needs to finish a commit."""
+def commit(run: Run) -> Summary:
+    """Commit the run's plan, whose tasks have all run, and return what the run did."""
+    if run.summary:
+        return replace(run.summary, seconds=time.time() - run.started)
+    assert run.plan
+    protocol, pending = CommitProtocol(run.job.store), None
+    if not protocol.has_decision(run.plan):
+        try:
+            pending = _decide(protocol, run, run.plan)
+        except (StorageError, DamagedDataset):
+            if not protocol.has_decision(run.plan):  # otherwise another run got there first
+                raise
+    if not pending and protocol.state_of(run.plan) is State.ABORTED:
+        return _end_aborted(protocol, run, run.plan)
+    manifest = protocol.publish(run.plan, pending)
+    return summary_of(run.job.dest, manifest, run.version, time.time() - run.started)
 
-    dataset: str
-    commit: Commit
-    classes: list[str]
-    meta: dict[str, str]
-    shards: dict[str, list[Shard]]
-    moves: list[tuple[str, str]]
 
-    def onto(self, base: Manifest | None) -> Manifest:
-        base = base or Manifest(id=self.dataset)
-        names = sorted({*base.splits, *self.shards})
-        return replace(
-            base,
-            classes=self.classes,
-            meta=base.meta | self.meta,
-            commits=[*base.commits, self.commit],
-            splits={s: base.splits.get(s, []) + self.shards.get(s, []) for s in names},
+def _decide(protocol: CommitProtocol, run: Run, plan_id: str) -> PendingCommit | None:
+    """Give the plan its decision. Return what to publish, if it was this run that decided so."""
+    store = protocol.store
+    if (plan := protocol.cached_plan(plan_id)) is None:
+        raise NotFound(f"{store.locate(folder_of(plan_id))} was deleted. Run the command again.")
+    receipts = _receipts(protocol, plan)
+    skipped = _skip_counts(plan, receipts)
+    examples = plan.examples + [
+        f"{skip.key}: {skip.detail}"
+        for r in receipts
+        for skip in r.built.skips[:3]
+        if not skip.retry
+    ]
+    base = find_manifest(store)
+    protocol.check_base(base, plan.version, plan.dataset)
+    if not any(receipt.built.shard.records for receipt in receipts):
+        reason: dict[str, Any] = {"error": str(nothing_packed(skipped, examples))}
+        if base and not plan.images:  # it only tried earlier skips again, and they failed again
+            known, warnings = _considered(plan), plan.warnings + unrecorded(plan.options)
+            reason = {"ignored": plan.ignored, "known": known, "warnings": warnings}
+        protocol.abort(plan.id, reason)
+        return None
+    check_limit(plan.images, skipped, examples, run.options)
+    pending = _pending_commit(store, plan, base, receipts)
+    _check_names_are_free(store, pending)
+    return pending if protocol.decide(pending) else None
+
+
+def _end_aborted(protocol: CommitProtocol, run: Run, plan: str) -> Summary:
+    """End an aborted plan in the same way, whichever run or retry gets here."""
+    protocol.abort(plan)  # deletes what a late task has written since
+    reason = protocol.abort_reason(plan)
+    if "known" in reason:
+        return up_to_date(run, load_manifest(protocol.store).at(run.version - 1), **reason)
+    raise ShardkitError(
+        reason.get("error")
+        or f"Another run discarded this one's work in {run.job.dest}, as --restart does. Nothing "
+        "was committed from it."
+    )
+
+
+def _check_names_are_free(store: Store, pending: PendingCommit) -> None:
+    """Look before the decision, after which a name that is taken would block the dataset."""
+    folders, files = ("", "index", "keys"), partial(store.files, recursive=False)
+    present = set[str]().union(*map_ahead(files, folders, threads=3 if store.remote else 1))
+    if taken := sorted(present.intersection(target for _, target in pending.moves)):
+        raise Conflict(
+            f"{store.url} holds files that are not part of the dataset under names that it needs: "
+            f"{some(taken)}. Move them away and run the same command again."
         )
 
-    def encode(self) -> bytes:
-        values = asdict(self)
-        values["commit"]["keys"] = self.commit.keys.entry()
-        return json.dumps(values).encode()
 
-    @classmethod
-    def decode(cls, data: bytes) -> Outcome:
-        values = json.loads(data)
-        values["commit"] = parse_commit(values["commit"])
-        values["shards"] = {
-            split: [Shard(records, *(Checksum(*c) for c in sums)) for records, *sums in shards]
-            for split, shards in values["shards"].items()
-        }
-        return cls(**values)
+def _considered(plan: Plan) -> int:
+    excluded = sum(sum(reasons.values()) for reasons in plan.skipped.values())
+    return plan.known + excluded + sum(task.records for task in plan.tasks)
 
 
-def checked_receipts(journal: Journal, plan: Plan) -> list[Receipt]:
+def _receipts(protocol: CommitProtocol, plan: Plan) -> list[Receipt]:
     """Return every task's receipt, once it agrees with the plan and with storage."""
-    store, names = journal.store, [receipt_name(plan.id, n) for n in range(len(plan.tasks))]
-    found = list(map_ahead(journal.find, names, threads=32 if store.remote else 1))
-    stored = store.files(f"{folder_of(plan.id)}/attempts")
+    store, names = protocol.store, [receipt_name(plan.id, n) for n in range(len(plan.tasks))]
+    found = list(map_ahead(protocol.find, names, threads=32 if store.remote else 1))
+    stored = store.files(attempts_folder(plan.id))
     receipts, unsound = [], []
     for name, task, data in zip(names, plan.tasks, found, strict=True):
         if data is None:
@@ -87,8 +144,8 @@ def checked_receipts(journal: Journal, plan: Plan) -> list[Receipt]:
                 continue
         unsound.append(name)
     if lacking := len(names) - len(receipts):
-        if unsound and not journal.decision(plan.id):
-            store.delete(unsound)
+        if unsound and not protocol.has_decision(plan.id):
+            store.delete(unsound)  # so that the next run writes those shards again
         raise StorageError(
             f"{lacking:,} of {len(names):,} shards are missing or incomplete in "
             f"{store.locate(folder_of(plan.id))}. Run the same command again to write them."
@@ -96,35 +153,16 @@ def checked_receipts(journal: Journal, plan: Plan) -> list[Receipt]:
     return receipts
 
 
-def skip_counts(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, dict[str, int]]:
+def _skip_counts(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, dict[str, int]]:
     counts = defaultdict(Counter[str], {split: Counter(n) for split, n in plan.skipped.items()})
     for task, receipt in zip(plan.tasks, receipts, strict=True):
         counts[task.split].update(skip.reason for skip in receipt.built.skips if not skip.retry)
     return {split: dict(sorted(reasons.items())) for split, reasons in counts.items() if reasons}
 
 
-def check_limit(
-    images: Mapping[str, int],
-    skipped: Mapping[str, Mapping[str, int]],
-    examples: Sequence[str],
-    options: PackOptions,
-) -> None:
-    for split, reasons in skipped.items():
-        faults = {reason: n for reason, n in reasons.items() if reason != keys.EXCLUDED}
-        count, allowed = sum(faults.values()), options.skips_allowed(images.get(split, 0))
-        if count > allowed:
-            raise TooManySkipped(
-                f"Nothing was committed: {count:,} of the {images[split]:,} images of {split} were "
-                f"skipped, and the limit is {allowed:,}. Reasons: {commonest(faults)}. For example:"
-                + "".join(f"\n  {example}" for example in examples[:3])
-                + f"\nTo go on without them, run the same command with --max-skipped {count} or "
-                "more: nothing is written again. After mending the files, add --restart instead."
-            )
-
-
-def outcome_of(
+def _pending_commit(
     store: Store, plan: Plan, base: Manifest | None, receipts: Sequence[Receipt]
-) -> Outcome:
+) -> PendingCommit:
     """Number the shards that are not empty, and write the key table that says so."""
     shards: dict[str, list[Shard]] = {}
     moves: list[tuple[str, str]] = []
@@ -154,7 +192,7 @@ def outcome_of(
         checksum = write_key_table(store, table, keys.schema(plan.meta), groups)
     moves.append((table, layout.keys_name(plan.version)))
 
-    skipped = skip_counts(plan, receipts)
+    skipped = _skip_counts(plan, receipts)
     tables = {**(base.key_tables if base else {}), table: checksum}
     any_left_out = skipped or (base and base.commits[-1].left_out)
     outstanding = left_out(store, tables) if any_left_out else {}
@@ -185,7 +223,7 @@ def outcome_of(
         known=plan.known + sum(skip.retry for skip in skips.values()),
         warnings=warnings,
     )
-    return Outcome(plan.dataset, commit, plan.classes, plan.meta, shards, moves)
+    return PendingCommit(plan.dataset, commit, plan.classes, plan.meta, shards, moves)
 
 
 def _amended(

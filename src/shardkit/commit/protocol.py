@@ -1,0 +1,301 @@
+"""How a commit happens exactly once, whichever runs are killed, repeated or racing each other.
+
+Commit N of a dataset belongs to one plan at a time. Each change of that plan's state is a single
+atomic write, which only one run can win:
+
+    state      what storage shows                          how it ends
+    UNCLAIMED  no claim on N                               `claim` -> WRITING
+    WRITING    a claim names the plan; no decision         `decide` -> DECIDED, `abort` -> ABORTED
+    DECIDED    a decision to commit; not in the manifest   `publish` -> PUBLISHED
+    PUBLISHED  the manifest names the plan                 never; `clear_up` deletes its work
+    ABORTED    a decision to abort, or its work is gone    never; another plan can `claim` N
+
+So a kill leaves one of these states, and the next run goes on from there. While the plan is
+WRITING, nothing outside .shardkit/ has changed, and tasks that have a receipt are not done again.
+Once it is DECIDED there is no way back, not even with --restart: its shards are being moved to
+their final names, and any run can finish that from the stored PendingCommit. Readers go by the
+manifest, so they see all of a commit or none of it.
+
+Claims and decisions are never deleted, so a run or task that wakes up late still learns what became
+of its plan. `work_files.py` has the names and contents of the files. No other module writes the
+manifest.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar
+
+from shardkit.commit import work_files
+from shardkit.commit.derived import write_derived
+from shardkit.commit.work_files import Decision, PendingCommit, Plan, folder_of
+from shardkit.errors import Conflict, DamagedDataset, NotFound, StorageError
+from shardkit.format.layout import MANIFEST
+from shardkit.format.manifest import Manifest
+from shardkit.reading.cache import Cache
+from shardkit.reading.manifests import find_manifest, load_manifest
+from shardkit.storage import Store
+from shardkit.storage.base import WORK
+
+_TRIES = 8  # of a write that other runs can get in the way of
+_ABORT = "abort"
+
+T = TypeVar("T")
+
+_plans: Cache[tuple[str, str], Plan] = Cache(2)
+
+
+class State(Enum):
+    UNCLAIMED = auto()
+    WRITING = auto()
+    DECIDED = auto()
+    PUBLISHED = auto()
+    ABORTED = auto()
+
+
+class Claim(NamedTuple):
+    """The latest claim on a commit. While the commit is UNCLAIMED, `plan` is empty."""
+
+    state: State
+    plan: str = ""
+    number: int = -1  # claims on one commit count from 0
+
+
+@dataclass(frozen=True)
+class CommitProtocol:
+    """The protocol at one destination. Plans are named by their ids, commits by their versions."""
+
+    store: Store
+
+    # Questions. None of them changes anything in storage.
+
+    def claim_on(self, version: int) -> Claim:
+        # A claim is followed by another only after its plan was aborted, so the last one counts.
+        number = max(work_files.claim_numbers(self.store, version), default=None)
+        if number is None:
+            return Claim(State.UNCLAIMED)
+        name = work_files.claim_name(version, number)
+        plan = self._parse(name, self.store.read(name), work_files.decode_claim)
+        return Claim(self.state_of(plan), plan, number)
+
+    def state_of(self, plan: str) -> State:
+        """Return the state of a plan that has made its claim."""
+        # The order matters, since others may be moving the plan on: its work is deleted only
+        # after the decision, and after the manifest if the decision is to commit.
+        has_work = self.store.stat(work_files.plan_name(plan)) is not None
+        decision = self._decision(plan)
+        if decision is not None and _is_abort(decision):
+            return State.ABORTED
+        if decision is not None and _includes(find_manifest(self.store), plan):
+            return State.PUBLISHED
+        if not has_work:  # someone deleted it by hand, or deleted the dataset that it became
+            return State.ABORTED
+        return State.WRITING if decision is None else State.DECIDED
+
+    def has_decision(self, plan: str) -> bool:
+        """Say whether the plan is past WRITING. It costs one read, so every task can ask."""
+        return self._decision(plan) is not None
+
+    def abort_reason(self, plan: str) -> dict[str, Any]:
+        """Return the `reason` that the winning call of `abort` gave, if any."""
+        decision = self._decision(plan)
+        return decision if isinstance(decision, dict) else {}
+
+    def pending_commit(self, plan: str) -> PendingCommit | None:
+        """Return what it was decided to commit, unless that has been cleared up."""
+        if (decision := self._decision(plan)) is None or _is_abort(decision):
+            return None
+        name = f"{folder_of(plan)}/{decision}"
+        return self._load(name, PendingCommit.decode)
+
+    def read_plan(self, plan: str) -> Plan | None:
+        """Return None once the plan's work has been deleted."""
+        name = work_files.plan_name(plan)
+        stored = self._load(name, Plan.decode)
+        return stored and _plans.add((self.store.url, plan), stored)
+
+    def cached_plan(self, plan: str) -> Plan | None:
+        """Like `read_plan`, but read once in a process: the work may have been deleted since."""
+        return _plans.get((self.store.url, plan)) or self.read_plan(plan)
+
+    def find(self, name: str) -> bytes | None:
+        try:
+            return self.store.read(name)
+        except NotFound:
+            return None
+
+    # UNCLAIMED or ABORTED -> WRITING
+
+    def claim(self, plan: Plan) -> str:
+        """Store the plan and claim its commit. Return who holds it, which may be another plan."""
+        self.write_once(work_files.plan_name(plan.id), plan.encode())
+        _plans.add((self.store.url, plan.id), plan)
+        while (last := self.claim_on(plan.version)).state in (State.UNCLAIMED, State.ABORTED):
+            if last.state is State.ABORTED:
+                self.abort(last.plan)  # if only its work is gone, its tasks have yet to be told
+            name = work_files.claim_name(plan.version, last.number + 1)
+            offer = json.dumps(plan.id).encode()
+            if self.write_once(name, offer) == offer:
+                return plan.id
+        return last.plan
+
+    # WRITING -> DECIDED or ABORTED
+
+    def decide(self, pending: PendingCommit) -> bool:
+        """Decide to commit this. Return False if the plan had its one decision already."""
+        plan, name = pending.commit.plan, work_files.new_pending_name()
+        self.write_once(f"{folder_of(plan)}/{name}", pending.encode())
+        return self._record_decision(plan, name) == name
+
+    def abort(self, plan: str, reason: dict[str, Any] | None = None) -> bool:
+        """Delete the plan's work. Return False, and keep it, if it was decided to commit it.
+
+        The `reason` is kept for other runs of the same plan, so that all of them end alike.
+        """
+        if aborted := _is_abort(self._record_decision(plan, reason or _ABORT)):
+            self.store.delete_tree(folder_of(plan))
+        return aborted
+
+    def clear_late_work(self, plan: str) -> None:
+        """Delete what a task wrote after its plan's work was deleted, which nobody else would."""
+        state = self.state_of(plan)
+        if state is State.ABORTED or (state is State.PUBLISHED and not self.read_plan(plan)):
+            self.store.delete_tree(folder_of(plan))
+
+    # DECIDED -> PUBLISHED
+
+    def publish(self, plan: str, pending: PendingCommit | None = None) -> Manifest:
+        """Move the files into place, then add the commit to the manifest, then clear up.
+
+        Every step can be repeated. The run that decided passes its `pending`, to save the read.
+        """
+        manifest = None if pending else find_manifest(self.store)
+        if not _includes(manifest, plan):
+            try:
+                if not (pending := pending or self.pending_commit(plan)):
+                    raise NotFound(f"The work in {self.store.locate(folder_of(plan))} is gone.")
+                self.store.move(pending.moves)
+                manifest = self._change_manifest(lambda base: self._with_commit(base, pending))
+            except StorageError:
+                # No matter, if another run has published it and deleted the work under us.
+                if not _includes(manifest := find_manifest(self.store), plan):
+                    raise
+        assert manifest
+        return self.clear_up(manifest)
+
+    def check_base(self, base: Manifest | None, version: int, dataset: str) -> None:
+        """Raise Conflict unless commit `version` of `dataset` comes right after `base`."""
+        follows = (base.version + 1, base.id) == (version, dataset) if base else version == 1
+        if not follows:
+            raise Conflict(
+                f"{self.store.locate(MANIFEST)} is no longer the one that this run started from. "
+                "Run the command again with --restart."
+            )
+
+    def _with_commit(self, base: Manifest | None, pending: PendingCommit) -> Manifest:
+        if base and _includes(base, pending.commit.plan):
+            return base
+        self.check_base(base, pending.commit.version, pending.dataset)
+        return pending.onto(base)
+
+    # PUBLISHED
+
+    def clear_up(self, manifest: Manifest) -> Manifest:
+        """Write the derived files, then delete the work of published commits.
+
+        The work goes last, so while any is left, the next run knows to do all of this again.
+        Returns the newest manifest that it saw.
+        """
+        if not work_files.folders_up_to(self.store, manifest.version):
+            return manifest
+        written = failures = 0
+        # If another commit was published meanwhile, we may have overwritten its newer files.
+        while written != manifest.version:
+            try:
+                write_derived(self.store, manifest)
+                written = manifest.version
+            except NotFound:  # another run's clear_up deleted our temporary files
+                if (failures := failures + 1) == _TRIES:
+                    raise
+            manifest = load_manifest(self.store)
+        for folder in work_files.folders_up_to(self.store, written):
+            self.store.delete_tree(folder)
+        return manifest
+
+    # What a repair does to the manifest
+
+    def amend(self, dataset: str, change: Callable[[Manifest], Manifest]) -> None:
+        """Record the checksums of rebuilt files in the newest manifest."""
+
+        def checked(manifest: Manifest | None) -> Manifest:
+            if manifest is None or manifest.id != dataset:
+                raise Conflict(f"{self.store.url} became another dataset during the repair.")
+            return change(manifest)
+
+        self._change_manifest(checked)
+
+    # The two kinds of write that all of this rests on
+
+    def write_once(self, name: str, data: bytes) -> bytes:
+        """Create `name` unless it exists. Return what it holds, whoever wrote it."""
+        try:
+            self.store.create(name, data)
+        except StorageError:  # the name is taken, or the reply to our own write was lost
+            if (stored := self.find(name)) is None:
+                raise
+            return stored
+        return data
+
+    def _change_manifest(self, change: Callable[[Manifest | None], Manifest]) -> Manifest:
+        """Compare and swap, since a commit and a repair may both be at it."""
+        failures = 0
+        while True:
+            try:
+                data, token = self.store.read_versioned(MANIFEST)
+                old = Manifest.decode(data, self.store.locate(MANIFEST))
+            except NotFound:
+                old, token = None, 0
+            if (new := change(old)) == old:
+                return new
+            try:
+                if old:
+                    self.store.replace(MANIFEST, new.encode(), token)
+                else:
+                    self.store.create(MANIFEST, new.encode())
+                return new
+            except Conflict:  # the next round also learns whether it was our own write that won
+                if (failures := failures + 1) == _TRIES:
+                    raise
+
+    def _decision(self, plan: str) -> Decision | None:
+        name = work_files.decision_name(plan)
+        return self._load(name, work_files.decode_decision)
+
+    def _record_decision(self, plan: str, decision: Decision) -> Decision:
+        """Return the plan's one decision, which is another run's if that came first."""
+        name = work_files.decision_name(plan)
+        stored = self.write_once(name, json.dumps(decision).encode())
+        return self._parse(name, stored, work_files.decode_decision)
+
+    def _parse(self, name: str, data: bytes, decode: Callable[[bytes], T]) -> T:
+        try:
+            return decode(data)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedDataset(
+                f"{self.store.locate(name)} is damaged. With no pack running, delete "
+                f"{self.store.locate(WORK)}, which holds only unfinished work, and run again."
+            ) from error
+
+    def _load(self, name: str, decode: Callable[[bytes], T]) -> T | None:
+        return None if (data := self.find(name)) is None else self._parse(name, data, decode)
+
+
+def _is_abort(decision: Decision) -> bool:
+    return decision == _ABORT or isinstance(decision, dict)
+
+
+def _includes(manifest: Manifest | None, plan: str) -> bool:
+    return manifest is not None and any(commit.plan == plan for commit in manifest.commits)

@@ -1,0 +1,62 @@
+"""A pack as the user asked for it, and as it stands against the destination."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shardkit.commit.work_files import unique
+from shardkit.errors import UsageError
+from shardkit.options import PackOptions
+from shardkit.storage import Store, canonical, open_store
+
+if TYPE_CHECKING:
+    from shardkit.sources.base import Source
+    from shardkit.stages.summary import Summary
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: tuple[str, ...]  # none when a Beam pipeline supplies the rows
+    dest: str
+    options: PackOptions
+    id: str = field(default_factory=unique)
+
+    @classmethod
+    def of(
+        cls, source: Location | Iterable[Location], dest: Location, options: Mapping[str, Any]
+    ) -> Job:
+        """Check the arguments of `pack`, without reading anything."""
+        several = isinstance(source, Iterable) and not isinstance(source, str | bytes | os.PathLike)
+        given: list[Any] = list(source) if several else [source]  # type: ignore[arg-type]
+        if not given:
+            raise UsageError("No source was given.")
+        for location in (*given, dest):
+            if not isinstance(location, str | os.PathLike):
+                raise UsageError(f"SOURCE and DEST are paths or gs:// URLs, not {location!r}.")
+        sources = tuple(dict.fromkeys(canonical(location) for location in given))
+        return cls(sources, canonical(dest), PackOptions.from_keywords(options))
+
+    @property
+    def store(self) -> Store:
+        return open_store(self.dest, self.options.access)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What each stage hands to the next. It is small, whatever the size of the source."""
+
+    job: Job
+    options: PackOptions  # the job's, completed from the manifest
+    source: Source
+    version: int  # of the commit that this run would make
+    request: dict[str, Any]  # all that decides the bytes; an unfinished plan must match it
+    handed_on: dict[str, Any] = field(default_factory=dict)  # options that a repack passes on
+    started: float = field(default_factory=time.time)
+    plan: str | None = None  # the id, once there is a plan to carry out
+    summary: Summary | None = None  # set if there is nothing to write
