@@ -91,6 +91,18 @@ def _fractions(value: Any, option: str) -> dict[str, float]:
     return shares
 
 
+def _split_map(value: Any, option: str) -> dict[str, str]:
+    """Return split names by what stands for them, which is compared in lower case."""
+    items = value.items() if isinstance(value, Mapping) else value.split(",")
+    pairs = [item.rsplit("=", 1) if isinstance(item, str) else item for item in items]
+    if not pairs or any(len(pair) != 2 for pair in pairs):
+        raise UsageError(f"{option} must look like 0=train,1=val; not {value!r}.")
+    names = {str(old).strip().lower(): split_name(new, option) for old, new in pairs}
+    if len(names) != len(pairs):
+        raise UsageError(f"{option} names a value twice: {value!r}.")
+    return dict(sorted(names.items()))
+
+
 def _skip_limit(value: Any, option: str) -> str:
     text = str(value).replace(" ", "")
     if re.fullmatch(r"[0-9]{1,20}", text) or (text.endswith("%") and 0 <= _share(text) <= 1):
@@ -176,14 +188,18 @@ class PackOptions:
 
     split_name: str | None = _option(split_name)
     split: Mapping[str, float] | None = _option(_fractions)
+    split_map: Mapping[str, str] | None = _option(_split_map)
     group_column: str | None = _option(_text)
     group_pattern: str | None = _option(_pattern)
 
     image_root: str | None = _option(_location)
+    loose_paths: bool | None = _option(_switch)
+    columns: Sequence[str] | None = _option(_names)
     path_column: str | None = _option(_text)
     label_column: str | None = _option(_text)
     split_column: str | None = _option(_text)
     meta_columns: Sequence[str] | None = _option(_names)
+    list_columns: Sequence[str] | None = _option(_names)
     encoding: str | None = _option(_encoding)
     extensions: Sequence[str] | None = _option(_extensions)
     exclude: str | None = _option(_location)
