@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.format import keys
+from shardkit.format import index, keys
 from shardkit.format.manifest import Manifest, seal
 from shardkit.reading import shards
 from tests.support import inline
@@ -180,3 +180,27 @@ def test_in_looks_a_key_up_without_reading_a_shard(copy, train):
 def test_a_key_that_is_no_string_is_refused(train, key):
     with pytest.raises(shardkit.UsageError, match="A key is a string"):
         train.get(key)
+
+
+@pytest.mark.parametrize("failed_before", [False, True])
+@pytest.mark.parametrize(
+    "name", ["train-00000.tfrecord", "index/train-00000.parquet", "keys/00001.parquet"]
+)
+def test_an_open_split_works_again_after_a_repair(dest, files, monkeypatch, name, failed_before):
+    records = list(shardkit.open_dataset(dest)["train"])
+    train = shardkit.open_dataset(dest)["train"]
+    loader = train.loader(30, shuffle=False)
+    if name.endswith("tfrecord"):
+        train[0]  # holds the file open
+    elif name.startswith("keys"):
+        train.get(min(files))  # holds the footer
+    os.truncate(dest / name, 100)
+    if failed_before:
+        with pytest.raises(shardkit.DamagedDataset):
+            [train.get(record.key) for record in records]
+    # Another version of Arrow writes other bytes, so a repair can change the manifest.
+    monkeypatch.setitem(index.PARQUET_OPTIONS, "compression", "none")
+    monkeypatch.setattr(keys, "ROWS_PER_GROUP", 7)
+    assert shardkit.repair(dest).ok
+    assert [batch.keys for batch in loader] == [[record.key for record in records]]
+    assert [train.get(record.key) for record in records] == list(train) == records

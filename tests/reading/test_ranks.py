@@ -62,3 +62,27 @@ def test_jax_is_asked_only_once_it_has_joined_a_cluster(train, monkeypatch, init
     monkeypatch.setitem(sys.modules, "jax", jax)
     loader = train.loader(1)
     assert (loader.rank, loader.world_size) == place
+
+
+@pytest.mark.parametrize(("started", "place"), [(True, (2, 4)), (False, (0, 1))])
+def test_jax_before_0_5_1_and_on_tpus_is_asked_once_its_backend_runs(
+    train, monkeypatch, started, place
+):
+    jax = SimpleNamespace(
+        distributed=SimpleNamespace(), process_index=lambda: 2, process_count=lambda: 4
+    )
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    bridge = SimpleNamespace(backends_are_initialized=lambda: started)
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    loader = train.loader(1)
+    assert (loader.rank, loader.world_size) == place
+
+
+def test_jax_before_0_5_1_is_asked_once_it_has_joined_a_cluster(train, monkeypatch):
+    jax = SimpleNamespace(
+        distributed=SimpleNamespace(), process_index=lambda: 2, process_count=lambda: 4
+    )
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    joined = SimpleNamespace(global_state=SimpleNamespace(client=object()))
+    monkeypatch.setitem(sys.modules, "jax._src.distributed", joined)
+    assert train.loader(1).rank == 2

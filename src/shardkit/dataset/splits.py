@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
-from shardkit.errors import UsageError
+from shardkit.errors import DamagedDataset, UsageError
 from shardkit.format.manifest import Manifest
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.record import Record
@@ -180,14 +180,21 @@ class Split:
     def _locate(self, key: str) -> tuple[int, int] | None:
         if not isinstance(key, str):
             raise UsageError(f'A key is a string such as "owl/7.jpg", not {key!r:.80}.')
-        shard = self._finder.shard_of(key)
+        try:
+            shard = self._finder.shard_of(key)
+        except DamagedDataset:  # a repair may have written the key table again
+            from shardkit.reading.shards import repaired
+
+            self._manifest = repaired(self._store, self._manifest)
+            self.__dict__.pop("_finder", None)
+            shard = self._finder.shard_of(key)
         return None if shard is None else (shard, self._shards.row_of(shard, key))
 
     @cached_property
     def _shards(self) -> Shards:
         from shardkit.reading.shards import Shards
 
-        return Shards(self._store, self._manifest, self.name)
+        return Shards(self._store, self._manifest, self.name, follow_repairs=True)
 
     @cached_property
     def _finder(self) -> KeyFinder:

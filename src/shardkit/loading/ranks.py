@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from shardkit.errors import UsageError
 
@@ -34,11 +35,26 @@ def _torch() -> Place | None:
 
 
 def _jax() -> Place | None:
-    # Asking any earlier would start JAX's backend, after which it cannot join a cluster.
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    """Ask only a JAX that has started. Asking starts it, and then it cannot join a cluster."""
+    if not (jax := sys.modules.get("jax")):
+        return None
+    joined = (
+        _loaded("jax", "distributed.is_initialized", bool)()
+        or _loaded("jax._src.distributed", "global_state.client") is not None  # before JAX 0.5.1
+    )
+    # The hosts of a TPU slice find each other when the backend starts, without joining.
+    started = _loaded("jax._src.xla_bridge", "backends_are_initialized", bool)()
+    if joined or (started and jax.process_count() > 1):
         return Place(jax.process_index(), jax.process_count(), "JAX")
     return None
+
+
+def _loaded(module: str, name: str, default: Any = None) -> Any:
+    """Return a name in a module, if the program has imported a version that has it."""
+    try:
+        return attrgetter(name)(sys.modules.get(module))
+    except AttributeError:
+        return default
 
 
 def _variables() -> Place | None:

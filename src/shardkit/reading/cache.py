@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -29,9 +28,11 @@ class Cache(Generic[K, V]):
             if excess <= 0:
                 break
             excess -= old_weight
-            with suppress(KeyError):  # another thread dropped it first
-                del self._weights[old]
-                del self._values[old]
+            self.drop(old)
         self._values[key] = value
         self._weights[key] = weight
         return value
+
+    def drop(self, key: K) -> None:
+        self._weights.pop(key, None)
+        self._values.pop(key, None)

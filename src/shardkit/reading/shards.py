@@ -23,6 +23,7 @@ from shardkit.loading.permutations import Numbers
 from shardkit.reading.cache import Cache
 from shardkit.reading.index import Block, Index, Places
 from shardkit.reading.record import Record
+from shardkit.reading.manifests import find_manifest
 from shardkit.storage import Store
 from shardkit.storage.base import REMOTE_READ_BYTES
 from shardkit.storage.excerpts import Excerpt, Parts
@@ -33,11 +34,29 @@ OPEN_FILES = 64  # macOS allows a process 256 by default
 _LOCAL_BLOCK_BYTES = 2 << 20  # stays in the CPU's cache between the read and the copy
 
 
-class Shards:
-    """Safe to share between threads and to use after a fork."""
+def repaired(store: Store, manifest: Manifest) -> Manifest:
+    """Return the same version of the same dataset, with the checksums that it has now.
 
-    def __init__(self, store: Store, manifest: Manifest, split: str) -> None:
+    A repair gives a shard its old bytes, but an index or key table may come out differently.
+    """
+    latest = find_manifest(store)
+    if latest and latest.id == manifest.id and latest.version >= manifest.version:
+        return latest.at(manifest.version)
+    return manifest
+
+
+class Shards:
+    """Safe to share between threads and to use after a fork.
+
+    With `follow_repairs`, an index that `repair` has written since `manifest` is accepted too.
+    """
+
+    def __init__(
+        self, store: Store, manifest: Manifest, split: str, *, follow_repairs: bool = False
+    ) -> None:
         self.store = store
+        self.manifest = manifest
+        self._follow_repairs = follow_repairs
         self.split = split
         self.entries = manifest.splits[split]
         self.block_bytes = REMOTE_READ_BYTES if store.remote else _LOCAL_BLOCK_BYTES
@@ -63,11 +82,18 @@ class Shards:
                 raise ValueError("the manifest gives it an impossible size")
             data = self.store.range_reader(name)(0, entry.index.bytes + 1)
             if (len(data), crc32c(data)) != entry.index:
+                if self._take_repairs() and self.entries[shard] != entry:
+                    return self.table(shard, columns)
                 raise ValueError("it does not match its checksum")
             return decode_index(data, entry, self._classes, columns)
         except (NotFound, ValueError) as error:
             fault = "is missing" if isinstance(error, NotFound) else f"is damaged: {error}"
             raise self._damaged(f"{name}, the index of {self.name(shard)}, {fault}") from error
+
+    def _take_repairs(self) -> bool:
+        if self._follow_repairs:
+            self.entries = repaired(self.store, self.manifest).splits[self.split]
+        return self._follow_repairs
 
     def load_index(self, shard: int) -> Index:
         """Read an index for one pass, without keeping it."""
@@ -91,15 +117,16 @@ class Shards:
         """Fetch one record with one read."""
         if (index := self._indexes.get(shard)) is None:  # on a hit, one call less
             index = self.index(shard)
-        offset = index.offset[row]
+        offset, was_open = index.offset[row], self._readers.get(shard)
         try:
-            read = self._readers.get(shard) or self._readers.add(
-                shard, self.store.range_reader(self.name(shard))
-            )
+            read = was_open or self._readers.add(shard, self.store.range_reader(self.name(shard)))
             data = read(offset, index.length[row])
         except NotFound as error:
             raise self.bad_record(index, row, "is missing") from error
         if extend(index.crc_before[row], data) != index.crc32c[row]:
+            self._readers.drop(shard)
+            if was_open:  # a repair may have put another file in its place
+                return self.record(shard, row)
             raise self.bad_frame(index, row, len(data))
         start = index.image_offset[row] - offset
         end = start + index.image_length[row]
