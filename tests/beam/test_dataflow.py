@@ -23,7 +23,7 @@ from shardkit.commit.job import Job
 from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, steps, watch
 from shardkit.engines.beam.wheel import worker_requirements
-from shardkit.planning import settings
+from shardkit.planning import recorded_options
 from shardkit.progress import Progress
 from tests.beam.alike import OPTIONS, assert_alike, files_in, temporary
 from tests.beam.dataflow_service import DataflowService, run_graph, run_graph_with
@@ -117,7 +117,7 @@ def test_the_codecs_are_pinned_and_a_worker_with_others_refuses(service, monkeyp
 
     def on_another_worker(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(settings, "codecs", lambda: {"pillow": "1.0"})
+            patch.setattr(recorded_options, "codecs", lambda: {"pillow": "1.0"})
             return write(*arguments)
 
     monkeypatch.setattr(steps, "write", on_another_worker)

@@ -9,7 +9,7 @@ import pytest
 import shardkit
 from shardkit.commit.journal import Journal
 from shardkit.engines import stages
-from shardkit.planning import comparison, settings
+from shardkit.planning import comparison, recorded_options
 from tests.support import inline
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 
@@ -154,8 +154,8 @@ def test_other_options_or_codecs_are_refused_against_unfinished_work(source, des
     inline.planned(source, dest)
     with pytest.raises(shardkit.ShardkitError, match=r"--seed was 0 and is now 1.*--restart"):
         inline.pack(source, dest, seed=1)
-    newer = {**settings.codecs(), "shardkit": "9"}
-    monkeypatch.setattr(settings, "codecs", lambda: newer)
+    newer = {**recorded_options.codecs(), "shardkit": "9"}
+    monkeypatch.setattr(recorded_options, "codecs", lambda: newer)
     with pytest.raises(shardkit.ShardkitError, match=r"shardkit was .* and is now 9"):
         inline.pack(source, dest)
     assert inline.pack(source, dest, restart=True).packed == 3

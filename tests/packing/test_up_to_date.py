@@ -93,6 +93,17 @@ def test_exclusions_must_be_those_of_the_dataset(source, dest, tmp_path):
     )
 
 
+@pytest.mark.parametrize("key", ["cat/typo.jpg", "cat/late.jpg"])
+def test_an_exclusion_that_changes_nothing_is_not_passed_over(source, dest, tmp_path, key):
+    write_tree(source, class_names(3))
+    inline.pack(source, dest)
+    write_tree(source, ["cat/late.jpg"] if "late" in key else [])
+    (drop := tmp_path / "drop").write_text(key)
+    summary = inline.pack(source, dest, exclude=drop)
+    assert summary.status == "up_to_date"
+    assert "--exclude was not recorded" in summary.warnings[-1]
+
+
 def test_a_skipped_file_that_was_mended_at_the_same_size_is_noticed(source, dest, tmp_path):
     write_tree(source, {"a/1.jpg": jpeg(), "b/bad.jpg": bytes(len(jpeg(1)))})
     os.utime(source / "b/bad.jpg", (1, 1))

@@ -1,23 +1,124 @@
-"""How many shards, and which image goes where. Pure, and free of any library's random stream."""
+"""The shuffle and the balance: how many shards a split gets, and which image goes into which.
+
+Images are ordered by a seeded hash of their keys, and cut into shards of equal count. Swaps between
+heavy and light shards then level the bytes. No library's random stream is used, so the same keys,
+sizes and options give the same shards in every release.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from shardkit.errors import UsageError
+from shardkit.format import example, frames
+from shardkit.format.keys import META_PREFIX
+from shardkit.format.layout import MAX_SHARDS
+from shardkit.format.manifest import Manifest
+from shardkit.planning.candidates import Candidates
+from shardkit.sources import columns
+from shardkit.text import some
 
 DEFAULT_SHARD_BYTES = 128_000_000
 _LARGEST_DEFAULT = 1_000_000_000
-_SHARDS_WANTED = 9_999
+_SHARDS_WANTED = 9_999  # the default size grows to keep a split within this
+_BYTES_PER_RESIZED_PIXEL = 0.45  # photos at quality 95
 
-_TOLERANCE = 1e-4  # a tenth of the promise, which leaves room for what weights only estimate
+_TOLERANCE = 1e-4  # we promise 0.1%; the rest is room for error in the estimated sizes
 _MAX_ROUNDS = 2_000
-_PATIENCE = 24
+_PATIENCE = 24  # rounds of swaps without a gain, before giving up
 
 Numbers = NDArray[np.int64]
+
+
+class PlannedShard(NamedTuple):
+    split: str
+    number: int
+    rows: NDArray[np.int32]  # of the candidates, in stored order
+    bytes: int  # estimated
+
+
+def plan_shards(
+    found: Candidates, weights: Numbers, options: Mapping[str, Any], base: Manifest | None
+) -> list[PlannedShard]:
+    """Deal the candidates that are not left out into new shards, numbered on from `base`'s."""
+    wanted = options.get("num_shards")
+    if isinstance(wanted, Mapping) and not base and (unknown := set(wanted) - set(found.splits)):
+        raise UsageError(
+            f"--num-shards names {some(sorted(unknown))}, but the splits are "
+            f"{some(found.splits, 9)}."
+        )
+    order = shuffled(columns.hashes(found.table["key"], options["seed"]))
+    live = np.where(found.reason < 0, found.split, -1)[order]
+    shards = []
+    for code, split in enumerate(found.splits):
+        if len(rows := order[live == code]):
+            first = len(base.splits.get(split, ())) if base else 0
+            shards += _shards_of(split, first, rows, weights, options, found.warnings)
+    return shards
+
+
+def shuffled(digests: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """Return the stored order of rows that are sorted by key, from the keys' seeded hashes."""
+    order = np.argsort(digests)
+    ordered = digests[order]
+    if (ordered[1:] == ordered[:-1]).any():  # only then is the slower, stable sort needed
+        order = np.argsort(digests, kind="stable")
+    return order.astype(np.int32)
+
+
+def record_sizes(
+    found: Candidates, classes: Sequence[str], label: NDArray[np.int32], resize: int | None
+) -> Numbers:
+    """Estimate each record's bytes. For an image that is stored as it is, to within a few."""
+    table = found.table
+    weights = np.array(table["size"].to_numpy(), np.int64)
+    if resize:
+        np.minimum(weights, round(resize * resize * 4 / 3 * _BYTES_PER_RESIZED_PIXEL), out=weights)
+    # The numbers in a record take more bytes as they grow, so guess them from a typical image.
+    typical = int(np.median(weights[:: len(weights) // 1000 + 1]).clip(0)) if len(weights) else 0
+    side = 300 if typical > 10_000 else 100
+    labels = [*enumerate(classes), (-1, "")]
+    tails = [len(example.tail_of(b"", side, side, 3, number, name)) for number, name in labels]
+    wrapping = np.array(tails) + len(example.head_of(typical, tails[0]))
+    weights += wrapping.astype(np.int32)[label]
+    weights += pc.binary_length(table["key"]).to_numpy()
+    weights += frames.HEADER_BYTES + frames.FOOTER_BYTES
+    if found.meta:
+        names = [META_PREFIX + name for name in found.meta]
+        values = (
+            len(meta)
+            for rows in columns.slices(table.select(names))
+            for meta in example.encode_meta_rows(rows, found.meta)
+        )
+        weights += np.fromiter(values, np.int32, len(weights))
+    return weights
+
+
+def _shards_of(
+    split: str,
+    first: int,
+    rows: NDArray[np.int32],
+    weights: Numbers,
+    options: Mapping[str, Any],
+    warnings: list[str],
+) -> list[PlannedShard]:
+    count = shard_count(split, int(weights[rows].sum()), len(rows), options)
+    if first + count > MAX_SHARDS:
+        raise UsageError(
+            f"{split} would have {first + count:,} shards, and the limit is {MAX_SHARDS:,}. Use a "
+            "larger --shard-size."
+        )
+    if count % options.get("multiple_of", 1):
+        warnings.append(f"{split} has too few records for --multiple-of: it gets {count:,} shards.")
+    shard = deal(weights[rows], count)
+    groups = np.split(rows[np.argsort(shard, kind="stable")], np.cumsum(np.bincount(shard))[:-1])
+    return [PlannedShard(split, first + n, g, int(weights[g].sum())) for n, g in enumerate(groups)]
 
 
 def shard_count(split: str, total_bytes: int, records: int, options: Mapping[str, Any]) -> int:

@@ -1,4 +1,8 @@
-"""A source's images in key order, each with its split and class, and marked if it is left out."""
+"""A source's images in key order, each with its split and class, and marked if it is left out.
+
+Sorting makes the plan independent of the order of the listing. Splits, labels and reasons are held
+as small integers beside the table, since a source can have a hundred million rows.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.format.index import MAX_GROUP_BYTES
-from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX
+from shardkit.format.keys import ANY_SPLIT, META_PREFIX
 from shardkit.images import DEFAULT_MAX_BYTES
 from shardkit.options import PackOptions
 from shardkit.sources import columns
@@ -23,7 +27,9 @@ from shardkit.text import counted, format_size, some
 
 Mask = NDArray[np.bool_]
 
-_SPLIT_SEED = 0x53504C4954  # fixed for ever, and unlike a --seed, so that splits are not shards
+# Never change it: an image must keep its split across releases. It is no likely --seed, because the
+# same seed would tie an image's place in the shuffle to its split.
+_SPLIT_SEED = 0x53504C4954
 
 
 @dataclass
@@ -40,7 +46,8 @@ class Candidates:
     labels: list[str]
     reason: NDArray[np.int32]
     reasons: list[str]
-    details: dict[str, str] = field(default_factory=dict)  # by reason, for rows that have none
+    meta: dict[str, str]  # the type of each meta column
+    details: dict[str, str] = field(default_factory=dict)  # by reason, for rows without a `detail`
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -89,7 +96,6 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
         absent = np.full(len(table), -1, np.int32), list[str]()
         named[name] = columns.codes(table[name]) if name in table.column_names else absent
     table = table.drop_columns([name for name in named if name in table.column_names])
-    warnings = list(inventory.warnings)
     named["split"] = _splits(table, *named["split"], options)
 
     unsorted = dict(zip(table.column_names, table.columns, strict=True))
@@ -100,8 +106,10 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
     (split, splits), (label, labels), (reason, reasons) = (
         (numbers[order], names) for numbers, names in named.values()
     )
-    found = Candidates(pa.table(ordered), split, splits, label, labels, reason, reasons)
-    found.warnings = warnings
+    found = Candidates(
+        pa.table(ordered), split, splits, label, labels, reason, reasons, inventory.meta
+    )
+    found.warnings = list(inventory.warnings)
     _refuse_repeated_keys(found)
     _leave_out_unplaced(found, options)
     _leave_out_unlabelled(found, options)
@@ -112,13 +120,6 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
         f"the file is over {format_size(limit)}; raise --max-image-bytes to pack it",
     )
     return found
-
-
-def exclude(found: Candidates, entries: set[tuple[str, str]]) -> set[tuple[str, str]]:
-    """Leave out the images that (split, key) entries name. Return the entries that name none."""
-    hit, unused = named_rows(found, entries)
-    found.leave_out(hit, EXCLUDED, "named by --exclude")
-    return unused
 
 
 def named_rows(
@@ -136,6 +137,7 @@ def named_rows(
 
 
 def _whole(column: Any) -> pa.Array:
+    """Return a column in one piece, and give the memory of earlier copies back to the system."""
     if isinstance(column, pa.ChunkedArray):
         column = column.unify_dictionaries()
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -172,6 +174,7 @@ def _groups(table: pa.Table, options: PackOptions) -> pa.ChunkedArray:
 def _splits(
     table: pa.Table, split: NDArray[np.int32], names: list[str], options: PackOptions
 ) -> tuple[NDArray[np.int32], list[str]]:
+    """Apply --split-name or --split to the splits that the source gave."""
     if options.split_name or not names:
         split, names = np.zeros(len(table), np.int32), [options.split_name or "train"]
     if not options.split:

@@ -32,6 +32,7 @@ from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX, NOT_IN_SOURCE
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.options import PackOptions
 from shardkit.planning.candidates import Candidates, Mask
+from shardkit.planning.class_checks import BySplit, gather_labels
 from shardkit.sources import columns
 from shardkit.sources.base import Source
 from shardkit.text import counted, some
@@ -64,6 +65,7 @@ class Comparison:
         self._keys = found.table["key"].chunk(0)
         self._size, self._version = (found.table[n].to_numpy() for n in ("size", "version"))
         self.columns = _COLUMNS + [META_PREFIX + name for name in base.meta]  # for `add`
+        self.stored_labels: BySplit = {}
 
         def unset() -> Mask:
             return np.zeros(len(found), bool)
@@ -84,6 +86,8 @@ class Comparison:
 
     def add(self, commit: Commit, stored: pa.Table, *, same_source: bool) -> None:
         """Take a batch of a key table. The keys of the `same_source` must all still be there."""
+        if self._options.append:
+            gather_labels(stored, self.stored_labels, {})
         for split, part, rows, at in self._matches(stored):
             present = self._compare(rows, part.take(at), split, commit)
             if same_source and not self._options.append:

@@ -1,11 +1,18 @@
-"""Class names to label numbers. The list of classes only grows."""
+"""Class names to label numbers.
+
+Names are numbered in sorted order, integers are their own labels, and --classes overrules both. An
+append only adds classes at the end, because stored labels never change.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from shardkit.errors import UsageError
+from shardkit.planning.candidates import Candidates, Mask
 from shardkit.sources.base import BACKGROUND
 from shardkit.sources.base import without_point_zero as without_point_zero  # MOVED
 from shardkit.sources.option_files import listed_classes as listed_classes  # MOVED
@@ -18,21 +25,24 @@ _LEADING_ZEROS = re.compile(r"^0+(?=[0-9]+$)")
 
 
 def number_classes(
-    names: Sequence[str], known: Sequence[str], listed: Sequence[str] | None, first_label: int = 0
+    names: Sequence[str],
+    existing: Sequence[str],
+    listed: Sequence[str] | None,
+    first_label: int = 0,
 ) -> tuple[list[str], list[int]]:
-    """Return the class list after `names` have joined `known`, and the label of each name."""
+    """Return the class list after `names` have joined `existing`, and the label of each name."""
     if listed is not None:
-        classes = _fixed(names, known, listed)
-    elif _are_numbers(names, known, first_label):
-        return _numbered(names, known, first_label)
+        classes = _fixed(names, existing, listed)
+    elif _are_numbers(names, existing, first_label):
+        return _numbered(names, existing, first_label)
     else:
         # Whether a list gives `1.0` or `1` depends on its other labels, so either finds the class.
-        spelled = {without_point_zero(name): name for name in known} | {n: n for n in known}
+        spelled = {without_point_zero(name): name for name in existing} | {n: n for n in existing}
         names = [spelled.get(n) or spelled.get(without_point_zero(n), n) for n in names]
-        if known[first_label:]:
-            _refuse_other_zeros(names, known)
-            _refuse_numbers(names, known)
-        classes = list(known) or [BACKGROUND] * (first_label if names else 0)
+        if existing[first_label:]:
+            _refuse_other_zeros(names, existing)
+            _refuse_numbers(names, existing)
+        classes = list(existing) or [BACKGROUND] * (first_label if names else 0)
         classes += sorted(set(names) - set(classes))
     if len(classes) > MAX_CLASSES:
         raise UsageError(
@@ -43,10 +53,10 @@ def number_classes(
     return classes, [position[name] for name in names]
 
 
-def _refuse_other_zeros(names: Sequence[str], known: Sequence[str]) -> None:
+def _refuse_other_zeros(names: Sequence[str], existing: Sequence[str]) -> None:
     """Spreadsheets drop leading zeros, but folders named 7 and 007 may be two classes."""
-    stored = {_LEADING_ZEROS.sub("", without_point_zero(name)): name for name in known}
-    for name in sorted(set(names).difference(known)):
+    stored = {_LEADING_ZEROS.sub("", without_point_zero(name)): name for name in existing}
+    for name in sorted(set(names).difference(existing)):
         if twin := stored.get(_LEADING_ZEROS.sub("", without_point_zero(name))):
             raise UsageError(
                 f"The source's label {name!r} and the dataset's class {twin!r} differ only in "
@@ -55,25 +65,25 @@ def _refuse_other_zeros(names: Sequence[str], known: Sequence[str]) -> None:
             )
 
 
-def _refuse_numbers(names: Sequence[str], known: Sequence[str]) -> None:
+def _refuse_numbers(names: Sequence[str], existing: Sequence[str]) -> None:
     """Refuse a source that seems to give the numbers of named classes."""
-    numbered = sum(INTEGER.fullmatch(name) is not None for name in known)
-    new = set(names).difference(known)
-    places = [n for n in new if n == "-1" or (INTEGER.fullmatch(n) and int(n) <= len(known))]
+    numbered = sum(INTEGER.fullmatch(name) is not None for name in existing)
+    new = set(names).difference(existing)
+    places = [n for n in new if n == "-1" or (INTEGER.fullmatch(n) and int(n) <= len(existing))]
     if (_all_numbers(names) and not numbered) or (
-        places and 2 * len(places) >= len(names) and 2 * numbered < len(known)
+        places and 2 * len(places) >= len(names) and 2 * numbered < len(existing)
     ):
         raise UsageError(
             f"The source's labels are numbers ({some(names)}), and the dataset's are names "
-            f"({some(known)}). Label the source by name, or, if the numbers are new classes, "
+            f"({some(existing)}). Label the source by name, or, if the numbers are new classes, "
             "list all classes in --classes."
         )
 
 
-def _fixed(names: Sequence[str], known: Sequence[str], listed: Sequence[str]) -> list[str]:
-    if list(listed[: len(known)]) != list(known):
+def _fixed(names: Sequence[str], existing: Sequence[str], listed: Sequence[str]) -> list[str]:
+    if list(listed[: len(existing)]) != list(existing):
         raise UsageError(
-            f"--classes must begin with the dataset's classes in their order ({some(known)}), "
+            f"--classes must begin with the dataset's classes in their order ({some(existing)}), "
             "because stored labels never change."
         )
     if unknown := sorted(set(names) - set(listed)):
@@ -84,9 +94,10 @@ def _fixed(names: Sequence[str], known: Sequence[str], listed: Sequence[str]) ->
     return list(listed)
 
 
-def _are_numbers(names: Sequence[str], known: Sequence[str], first_label: int) -> bool:
-    if known[first_label:]:
-        return all(_is_at(name, n) for n, name in enumerate(known[first_label:], first_label))
+def _are_numbers(names: Sequence[str], existing: Sequence[str], first_label: int) -> bool:
+    """Tell whether labels are their own numbers: in the dataset if it has any, else in `names`."""
+    if existing[first_label:]:
+        return all(_is_at(name, n) for n, name in enumerate(existing[first_label:], first_label))
     return _all_numbers(names)
 
 
@@ -99,7 +110,7 @@ def _is_at(name: str, label: int) -> bool:
 
 
 def _numbered(
-    names: Sequence[str], known: Sequence[str], first_label: int
+    names: Sequence[str], existing: Sequence[str], first_label: int
 ) -> tuple[list[str], list[int]]:
     """Each name is its own label. The numbers between them stand in as classes."""
     if words := [name for name in names if not INTEGER.fullmatch(name)]:
@@ -113,8 +124,42 @@ def _numbered(
             raise UsageError(f"{spelled[int(name)]} and {name} are the same label. Rename one.")
     if first_label and 0 in spelled:
         raise UsageError("Integer labels are never renumbered, so --first-label 1 forbids label 0.")
-    classes = list(known) or [BACKGROUND] * first_label
+    classes = list(existing) or [BACKGROUND] * first_label
     width = max((len(name) for name in names if name.startswith("0")), default=1)
     for label in range(len(classes), max(spelled, default=-1) + 1):
         classes.append(spelled.get(label, str(label).zfill(width)))
     return classes, [int(name) for name in names]
+
+
+def unlabel_minus_ones(found: Candidates, excluded: Mask, *, from_folders: bool) -> None:
+    """Read -1 as no label if it fills every split that has it, as it does in many test sets."""
+    marked = found.label == found.labels.index("-1")
+    others = ~marked & (found.label >= 0) & ~excluded
+    splits = np.unique(found.split[marked & ~excluded])
+    if np.isin(found.split[others], splits).any():
+        return
+    found.label[marked] = -1
+    # Beside a single class, as in a set of anomalies, -1 may well be the second.
+    if len(splits) and (from_folders or len(np.unique(found.label[others])) == 1):
+        found.warnings.append(
+            f"Took -1 to mean no label in {some(found.splits[n] for n in splits)}. If it is a "
+            "class, list all classes with --classes."
+        )
+
+
+def unlabel_excluded(
+    found: Candidates, excluded: Mask, existing: list[str], listed: list[str] | None
+) -> None:
+    """Take the label from excluded images where it would make trouble as a class.
+
+    That is a label that --classes lacks, or a name such as `misc` beside integer labels.
+    """
+    if not excluded.any():
+        return
+    numbers = set(filter(INTEGER.fullmatch, [*found.labels, *existing]))
+    allowed = numbers.union(existing) if listed is None else set(listed)
+    outside = np.isin(
+        found.label, [n for n, name in enumerate(found.labels) if name not in allowed]
+    )
+    if listed is not None or (numbers and excluded[outside].all()):
+        found.label[outside & excluded] = -1

@@ -1,1 +1,1 @@
-"""Where images come from: a folder, a glob, list files, rows or another dataset."""
+"""Where images come from. base.py says what a source gives, and detect.py picks the kind."""

@@ -1,4 +1,12 @@
-"""What the planner asks of a source."""
+"""What every kind of source gives: one table, with a row for each image.
+
+A source lists its images in parts, which may run on many machines, and joins the parts into an
+`Inventory`. A row says what the image is (key, label, split, meta) and where its bytes are. The
+planner and the writer work from that table alone.
+
+To add a kind of source, write one module with a `Source` and a function `recognise`, and name that
+function in `_KINDS` in detect.py. folder.py is the shortest example.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +17,18 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from shardkit.errors import ShardkitError
-
-IMAGE_EXTENSIONS = (
-    "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "bmp", "gif", "webp", "tif", "tiff",
-)  # fmt: skip
+from shardkit.errors import ShardkitError, UsageError
+from shardkit.options import PackOptions, flag
 
 TRAINING = ("train", "training")
 SPLIT_FOLDERS = frozenset({*TRAINING, "val", "valid", "validation", "test", "testing"})
 USUAL_SPLITS = SPLIT_FOLDERS | {"dev", "eval"}  # not read as splits, but worth a warning
+
+# The options that only a list has any use for.
+LIST_OPTIONS = (
+    "path_column", "label_column", "split_column", "group_column", "encoding", "columns",
+    "list_columns", "loose_paths",
+)  # fmt: skip
 
 BACKGROUND = "background"  # the class of label 0 under --first-label 1
 
@@ -28,14 +39,22 @@ MAX_IMAGES = 100_000_000  # in one run; planning holds about 200 bytes for each
 class Inventory:
     """Every image of a source, a row each, in any order and unique by split and key.
 
-    The table always has `key` (large_string), `size` and `version` (int64; -1 and 0 for a file
-    that is not there). It has these where the source knows them:
+    What the image is. Only `key` (large_string) is required:
 
     - `split`, `label`: names as text, plain or dictionary-encoded. A null label means none.
     - `group`: text, from the group column.
     - `reason`, `detail`: why the image is left out before it is even read; null otherwise.
     - `meta/<name>`: one for each entry of `meta`, of the type that `META_TYPES` gives it.
-    - `path`, `offset`, `note`: where the image lies inside another dataset, and its history.
+    - `note`: what an earlier pack has done to the image, such as converting it.
+
+    Where its bytes are. `size` and `version` (int64) are required:
+
+    - `path`: the file, relative to the source's root and escaped as keys are. By default, the key.
+    - `offset`: the image's first byte in that file. By default, or if null, it is the whole file.
+    - `size`: the image's bytes, or -1 if the file is not there.
+    - `version`: what shows that the bytes are still those listed, or 0 to check only the size. For
+      a whole file it is the store's version. For a range it is the first 8 bytes of the image's
+      XXH3-128, as a little-endian signed integer.
     """
 
     table: pa.Table
@@ -43,7 +62,9 @@ class Inventory:
     meta: dict[str, str] = field(default_factory=dict)
     classes: list[str] | None = None  # set where the source has numbered its classes already
     warnings: list[str] = field(default_factory=list)
-    exclusions: set[tuple[str, str]] = field(default_factory=set)  # (split, key), kept out before
+    exclusions: set[tuple[str, str]] = field(default_factory=set)  # (split, key) to keep out later
+    # Where the path, label, split and group came from, in words.
+    roles: dict[str, str] = field(default_factory=dict)
 
 
 class Source(Protocol):
@@ -51,7 +72,7 @@ class Source(Protocol):
 
     @property
     def kind(self) -> str:
-        """One of folder, glob, list, rows and dataset."""
+        """A word for the manifest and for messages, such as folder, glob, list, rows or dataset."""
 
     @property
     def root(self) -> str:
@@ -72,6 +93,13 @@ class Source(Protocol):
         Labels are final, with `label_pattern` applied. A meta column that the dataset has
         already, in `known_meta`, keeps that type.
         """
+
+
+def refuse_options(given: PackOptions, names: Iterable[str], kind: str) -> None:
+    """Raise if the user gave one of these options, which this kind of source would ignore."""
+    for name in names:
+        if getattr(given, name) is not None:
+            raise UsageError(f"{flag(name)} does not apply when the source is a {kind}.")
 
 
 def without_point_zero(label: str) -> str:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import tee
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
-from shardkit.errors import DamagedDataset, NotFound, UsageError
+from shardkit.errors import DamagedDataset, UsageError
 from shardkit.format.keys import ANY_SPLIT, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
@@ -21,12 +18,22 @@ from shardkit.reading.key_tables import check_key_tables, commit_keys, stored_ex
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.sources import columns
-from shardkit.sources.base import Inventory, check_count
+from shardkit.sources.base import LIST_OPTIONS, Inventory, check_count, refuse_options
 from shardkit.storage import Store, open_store
 from shardkit.text import some
 
 _SHARDS_PER_PART = 64
 _ORDER = [("key", "ascending"), ("split", "ascending")]
+
+
+def open_dataset_source(
+    root: str, manifest: Manifest, options: PackOptions, given: PackOptions
+) -> DatasetSource:
+    labels = ["labels"] * (given.labels != "none")  # its records lie in no folders
+    refuse_options(
+        given, (*LIST_OPTIONS, "image_root", "extensions", "split_map", *labels), "dataset"
+    )
+    return DatasetSource(root, options, manifest.id, manifest.version)
 
 
 @dataclass(frozen=True)
@@ -143,20 +150,3 @@ def _records(shards: Shards, number: int) -> pa.Table:
             "note": index["note"].dictionary_encode(),
         }
     )
-
-
-def fetch_records(store: Store, wanted: Iterable[tuple[str, int, int, int]]) -> Generator[bytes]:
-    """Yield the image at each (shard, offset, size, version). Damage is an error, never a skip."""
-    asked, expected = tee(wanted)
-    advice = f"Run `shardkit verify` and `shardkit repair` on {store.url}."
-    try:
-        with closing(store.read_ranges((row[:3] for row in asked), ahead=16 << 20)) as images:
-            for image, (name, offset, _, version) in zip(images, expected, strict=True):
-                if (
-                    int.from_bytes(xxhash.xxh3_128_digest(image)[:8], "little", signed=True)
-                    != version
-                ):
-                    raise DamagedDataset(f"{name} is damaged at byte {offset:,}. {advice}")
-                yield image
-    except NotFound as error:
-        raise DamagedDataset(f"{error} {advice}") from error

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.commit.work_files import (
@@ -15,12 +19,12 @@ from shardkit.errors import (
     UsageError,
 )
 from shardkit.format.manifest import Manifest
-from shardkit.planning import settings
-from shardkit.planning.draft import Draft
+from shardkit.options import PackOptions, flag
+from shardkit.planning import recorded_options
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources import detect
 from shardkit.stages.job import Job, Run
-from shardkit.storage import is_remote, relative_to
+from shardkit.storage import is_remote, open_file, relative_to
 from shardkit.storage.base import WORK
 from shardkit.text import some
 
@@ -34,15 +38,14 @@ def preflight(job: Job) -> Run:
 
 def _run_of(job: Job, base: Manifest | None) -> Run:
     dataset = detect.source_dataset(job.sources, job.options.access)
-    options = settings.inherit(job.options, job.sources, base, dataset)
-    source = detect.open_source(job.sources, options, dataset)
-    detect.refuse_misplaced(job.options, source.kind)
+    options = recorded_options.inherit(job.options, job.sources, base, dataset)
+    source = detect.open_source(job.sources, options, job.options, dataset)
     if source.kind in ("folder", "dataset") and _lies_in(job.dest, job.sources[0]):
         raise UsageError(f"The destination {job.dest} lies inside the source. Put it elsewhere.")
     if base is None:
         _refuse_foreign_files(job)
-    request = settings.request_of(job.sources, source.signature(), options, base)
-    handed_on = settings.handed_on(dataset, options) if dataset and not base else {}
+    request = _request(job, source.signature(), options, base)
+    handed_on = recorded_options.handed_on(dataset, options) if dataset and not base else {}
     return Run(job, options, source, base.version + 1 if base else 1, request, handed_on)
 
 
@@ -77,10 +80,10 @@ def begin(job: Job) -> Run:
             return begin(job)
 
 
-def joined(run: Run, stored: Plan, draft: Draft | None = None) -> Run:
+def joined(run: Run, stored: Plan, fingerprint: str | None = None) -> Run:
     """Take up an unfinished plan, unless it would give other bytes than this run's own."""
-    changes = settings.differences(stored.request, run.request)
-    if draft and draft.fingerprint != stored.fingerprint:
+    changes = recorded_options.differences(stored.request, run.request)
+    if fingerprint and fingerprint != stored.fingerprint:
         changes.append("the rows differ")
     if changes:
         raise ShardkitError(
@@ -89,6 +92,20 @@ def joined(run: Run, stored: Plan, draft: Draft | None = None) -> Run:
             "discard its uncommitted work."
         )
     return replace(run, plan=stored.id)
+
+
+def _request(
+    job: Job, signature: str, options: PackOptions, base: Manifest | None
+) -> dict[str, Any]:
+    """Return all that decides a run's bytes, as it reads back from a stored plan's JSON."""
+    request = {flag(name): value for name, value in recorded_options.recorded(options).items()}
+    for name in ("classes", "exclude"):
+        if isinstance(location := getattr(options, name), str):
+            store, file = open_file(location, options.access)
+            request[flag(name)] = f"a file with hash {xxhash.xxh3_64_hexdigest(store.read(file))}"
+    request |= {"the source": " ".join(job.sources), "the content of the source": signature}
+    request |= {"the dataset": base and base.id, **recorded_options.codecs()}
+    return dict(json.loads(json.dumps(request)))
 
 
 def _lies_in(location: str, folder: str) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -34,8 +35,8 @@ from shardkit.errors import (
 )
 from shardkit.format import keys, layout
 from shardkit.format.manifest import Commit, Manifest, Shard
-from shardkit.planning.class_checks import emptied_classes
-from shardkit.planning.draft import out_of_step
+from shardkit.planning.class_checks import LABEL_COLUMNS, classes_lost_to_skips
+from shardkit.planning.selection import stale_meta_warning
 from shardkit.reading.key_tables import key_batches
 from shardkit.reading.manifests import find_manifest, load_manifest
 from shardkit.stages.job import Run
@@ -46,8 +47,7 @@ from shardkit.stages.write import Receipt
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some
-from shardkit.writing.records import Skip
-from shardkit.writing.shard_builder import SUFFIXES
+from shardkit.writing.shard_builder import SUFFIXES, Skip
 from shardkit.writing.sinks import write_key_table
 
 
@@ -199,11 +199,12 @@ def _pending_commit(
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
     if plan.meta and plan.kind != "dataset" and any("upright" in note for note in converted):
-        warnings.append(out_of_step(plan.meta, "turned upright (see --orientation keep)"))
+        warnings.append(stale_meta_warning(plan.meta, "turned upright (see --orientation keep)"))
     if lost := sorted(plan.images.keys() - shards.keys()):
         warnings.append(f"Every new image of {some(lost)} was skipped: see {layout.SKIPPED}.")
     if skipped:
-        warnings += emptied_classes(store, tables, plan.classes)
+        batches = (key_batches(store, *table, LABEL_COLUMNS) for table in tables.items())
+        warnings += classes_lost_to_skips(chain.from_iterable(batches), plan.classes)
     commit = Commit(
         version=plan.version,
         plan=plan.id,

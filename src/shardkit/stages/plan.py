@@ -1,4 +1,7 @@
-"""The plan stage: from the source's listing to a stored plan that has claimed the next commit."""
+"""The plan stage: from the source's listing to a stored plan that has claimed the next commit.
+
+`planning/` makes the decisions. This module reads what they rest on, and stores the result.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +29,22 @@ from shardkit.errors import (
 from shardkit.format import keys
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
-from shardkit.planning import settings
-from shardkit.planning.arrange import Placed, arrange
-from shardkit.planning.draft import Draft, draft_of
+from shardkit.planning import recorded_options
+from shardkit.planning.selection import Selection, not_in_source
+from shardkit.reading.key_tables import stored_exclusions
 from shardkit.reading.manifests import find_manifest
+from shardkit.sources.detect import no_images
+from shardkit.sources.option_files import listed_classes, read_exclusions
 from shardkit.stages.begin import joined
+from shardkit.stages.compare import compare
 from shardkit.stages.job import Run
 from shardkit.stages.plan_files import write_plan_files
 from shardkit.stages.summary import SplitSummary, Summary
 from shardkit.storage import Store, is_remote
 from shardkit.storage.prices import request_price
 from shardkit.text import commonest
+
+_UNRECORDED = "With nothing to commit, {} was not recorded. Give it to the next append too."
 
 
 def listing_parts(run: Run, count: int) -> list[Any]:
@@ -51,28 +59,24 @@ def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
     protocol = CommitProtocol(run.job.store)
     manifest = find_manifest(protocol.store) if run.version > 1 else None
     base = manifest and manifest.at(run.version - 1)
-    draft = draft_of(run, base, listings)
+    selection = _select(run, base, listings)
+    if base and not run.options.append:
+        return replace(run, summary=_check_finished(run, base, selection))
+    if base:
+        selection.drop_stored(compare(run, base, selection))
+    selection.finish()
     if run.plan:
         stored = protocol.read_plan(run.plan)
-        return joined(run, stored, draft) if stored else run
-
-    skipped, examples = draft.skipped(), draft.examples()
-    if not (draft.found.reason < 0).any():
-        if base is None or draft.images():
-            raise nothing_packed(skipped, examples)
-        warnings = draft.found.warnings if run.options.append else []
-        if len(draft.found) or draft.awaited:
-            warnings += unrecorded(settings.recorded(run.options)) if run.options.append else []
-        known = draft.known + len(draft.found)
-        return replace(run, summary=up_to_date(run, base, draft.ignored, known, warnings))
-    check_limit(draft.images(), skipped, examples, run.options)
-    placed = arrange(draft, settings.recorded(run.options), base)
+        return joined(run, stored, selection.fingerprint) if stored else run
+    if not selection.shards:
+        return replace(run, summary=_nothing_to_add(run, base, selection))
+    check_limit(selection.images(), selection.skipped(), selection.examples(), run.options)
     if run.options.dry_run:
-        return replace(run, summary=_forecast(run, draft, placed))
+        return replace(run, summary=_forecast(run, selection))
 
     ours = new_id(run.version)
     try:
-        held = protocol.claim(_stored_plan(protocol.store, ours, run, base, draft, placed))
+        held = protocol.claim(_stored_plan(protocol.store, ours, run, base, selection))
     except StorageError:
         state, held, _ = protocol.claim_on(run.version)
         if state in (State.UNCLAIMED, State.ABORTED):  # or another's commit deleted our files
@@ -82,8 +86,46 @@ def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
         return replace(run, plan=ours)
     protocol.store.delete_tree(folder_of(ours))
     if stored := protocol.read_plan(held):
-        return joined(run, stored, draft)
+        return joined(run, stored, selection.fingerprint)
     raise ShardkitError(f"Another pack has just committed to {run.job.dest}. Run this one again.")
+
+
+def _select(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> Selection:
+    """Read the source's table and the files that options name, and start the selection."""
+    options, source = run.options, run.source
+    inventory = source.inventory(listings, base.meta if base else {})
+    if not len(inventory.table):
+        raise no_images(run.job.sources, source.kind, inventory.ignored)
+    exclusions = read_exclusions(options.exclude, options) if options.exclude else set()
+    selection = Selection(inventory, source, options, base, listed_classes(options), exclusions)
+    if selection.has_new_class_names():  # so most appends are spared a pass over the key tables
+        earlier = stored_exclusions(run.job.store, base.commits) if base else set()
+        selection.drop_false_labels(earlier)
+    return selection
+
+
+def _check_finished(run: Run, base: Manifest, selection: Selection) -> Summary:
+    """Answer a pack without --append into a dataset: it is up to date, or this raises."""
+    comparison = compare(run, base, selection)
+    selection.require_stored(comparison, run.job.dest)
+    if future := selection.future_exclusions:
+        future = future - stored_exclusions(run.job.store, base.commits)
+    warnings = not_in_source(future)
+    if future or comparison.has_new_exclusions():
+        warnings.append(_UNRECORDED.format("--exclude"))
+    return up_to_date(run, base, selection.ignored, len(selection.found), warnings)
+
+
+def _nothing_to_add(run: Run, base: Manifest | None, selection: Selection) -> Summary:
+    """End a run that has no image to write. That is an error if it skipped new ones."""
+    if base is None or selection.images():
+        raise nothing_packed(selection.skipped(), selection.examples())
+    found, warnings = selection.found, list(selection.found.warnings)
+    if run.options.exclude and (len(found) or selection.future_exclusions):
+        warnings.append(_UNRECORDED.format("--exclude"))
+    if run.options.classes and selection.classes != base.classes:
+        warnings.append(_UNRECORDED.format("--classes"))
+    return up_to_date(run, base, selection.ignored, selection.known + len(found), warnings)
 
 
 def up_to_date(
@@ -104,8 +146,7 @@ def up_to_date(
 
 def unrecorded(options: dict[str, Any]) -> list[str]:
     """Warn, for an append that commits nothing, of what a later one will not know."""
-    warning = "With nothing to commit, --exclude was not recorded. Give it to the next append too."
-    return [warning] if "exclude" in options else []
+    return [_UNRECORDED.format("--exclude")] if "exclude" in options else []
 
 
 def nothing_packed(skipped: dict[str, dict[str, int]], examples: list[str]) -> ShardkitError:
@@ -136,61 +177,61 @@ def check_limit(
 
 
 def _stored_plan(
-    store: Store,
-    name: str,
-    run: Run,
-    base: Manifest | None,
-    draft: Draft,
-    placed: Sequence[Placed],
+    store: Store, name: str, run: Run, base: Manifest | None, selection: Selection
 ) -> Plan:
-    tasks, key_table = write_plan_files(store, name, draft, placed)
+    tasks, key_table = write_plan_files(store, name, selection)
     return Plan(
         id=name,
         job=run.job.id,
         dataset=base.id if base else unique() + unique(),
         version=run.version,
         request=run.request,
-        fingerprint=draft.fingerprint,
+        fingerprint=selection.fingerprint,
         source=list(run.job.sources),
         kind=run.source.kind,
         root=run.source.root,
-        options=settings.recorded(run.options) | run.handed_on,
-        codecs=settings.codecs(),
-        classes=draft.classes,
-        meta=draft.meta,
-        images=draft.images(),
-        skipped=draft.skipped(),
-        examples=draft.examples(),
-        ignored=draft.ignored,
-        known=draft.known,
-        warnings=draft.found.warnings,
+        options=recorded_options.recorded(run.options) | run.handed_on,
+        codecs=recorded_options.codecs(),
+        classes=selection.classes,
+        meta=selection.found.meta,
+        images=selection.images(),
+        skipped=selection.skipped(),
+        examples=selection.examples(),
+        ignored=selection.ignored,
+        known=selection.known,
+        warnings=selection.found.warnings,
         tasks=tasks,
         keys=key_table,
     )
 
 
-def _forecast(run: Run, draft: Draft, placed: Sequence[Placed]) -> Summary:
+def _forecast(run: Run, selection: Selection) -> Summary:
     splits = {}
-    for split, group in groupby(placed, lambda shard: shard.split):
+    for split, group in groupby(selection.shards, lambda shard: shard.split):
         shards = list(group)
         splits[split] = SplitSummary.of([len(s.rows) for s in shards], [s.bytes for s in shards])
     reads = writes = 0
     if is_remote(run.source.root):
-        reads += sum(len(shard.rows) for shard in placed)
-        writes += (len(draft.found) + draft.known + sum(draft.ignored.values())) // 1000 + 1
+        reads += sum(len(shard.rows) for shard in selection.shards)
+        writes += (
+            len(selection.found) + selection.known + sum(selection.ignored.values())
+        ) // 1000 + 1
     if is_remote(run.job.dest):  # a task stores and moves three files, and leaves a receipt
-        reads, writes = reads + 8 * len(placed) + 20, writes + 7 * len(placed) + 20
+        reads, writes = (
+            reads + 8 * len(selection.shards) + 20,
+            writes + 7 * len(selection.shards) + 20,
+        )
     requests = {"reads": reads, "writes": writes, "dollars": request_price(reads, writes)}
     return Summary(
         status="dry_run",
         dest=run.job.dest,
         version=run.version - 1,
         splits=splits,
-        skipped=dict(sum(map(Counter, draft.skipped().values()), Counter[str]())),
-        ignored=draft.ignored,
-        known=draft.known,
-        classes=draft.classes,
-        meta=draft.meta,
-        warnings=draft.found.warnings,
+        skipped=dict(sum(map(Counter, selection.skipped().values()), Counter[str]())),
+        ignored=selection.ignored,
+        known=selection.known,
+        classes=selection.classes,
+        meta=selection.found.meta,
+        warnings=selection.found.warnings,
         requests=requests if writes else None,
     )

@@ -24,18 +24,18 @@ from shardkit.commit.work_files import (
 from shardkit.errors import NotFound, ShardkitError, StorageError, TooManySkipped, UploadLost
 from shardkit.format.manifest import Checksum, Shard
 from shardkit.options import PackOptions
-from shardkit.planning import settings
+from shardkit.planning import recorded_options
 from shardkit.stages.job import Run
 from shardkit.stages.plan_files import task_rows
 from shardkit.storage import Access, open_store
 from shardkit.text import commonest
-from shardkit.writing.records import Skip
 from shardkit.writing.shard_builder import (
     SUFFIXES,
     Built,
     Delegate,
     Judge,
     Recipe,
+    Skip,
     build_shard,
 )
 
@@ -166,9 +166,9 @@ def _build(
     judging: _Judging,
     tick: Callable[[int], None],
 ) -> Built:
-    if changes := settings.differences(plan.codecs, settings.codecs()):
+    if changes := recorded_options.differences(plan.codecs, recorded_options.codecs()):
         raise ShardkitError(f"This worker's versions are not the plan's: {'; '.join(changes)}.")
-    rules = settings.image_rules(plan.options)
+    rules = recorded_options.image_rules(plan.options)
     recipe = Recipe(plan.root, task.access, rules, plan.classes, plan.meta)
     rows = _planned_rows(protocol, plan, task)
     judge, threads, delegate = judging

@@ -1,31 +1,82 @@
-"""The bytes of planned images, from files or from another dataset's shards."""
+"""The bytes of planned images, fetched by where they lie and whatever the kind of source.
+
+A row says where in four columns, which `sources/base.py` defines: `path`, `offset`, `size` and
+`version`. An image is either a whole file or a range of one.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain
+from contextlib import closing
+from functools import lru_cache
+from itertools import chain, groupby, tee
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
-from shardkit.sources.dataset import fetch_records
-from shardkit.storage import Access, Unavailable, open_store
+from shardkit.errors import DamagedDataset, NotFound
+from shardkit.storage import Access, Store, Unavailable, open_store, unescape_name
+
+_READ_AHEAD = 16 << 20
 
 
 def fetch_rows(
     root: str, access: Access, batches: Iterable[pa.Table]
 ) -> Generator[bytes | Unavailable]:
-    """Yield the image of each row, in order. Rows have the columns of a key table, or a subset."""
-    remaining = iter(batches)
-    if (first := next(remaining, None)) is None:
-        return
-    store, tables = open_store(root, access), chain([first], remaining)
-    if "offset" in first.column_names and first["offset"].null_count == 0:
-        yield from fetch_records(store, _rows(tables, "path", "offset", "size", "version"))
-    else:
-        yield from store.fetch(_rows(tables, "key", "size", "version"))
+    """Yield the image of each row, in order, reading ahead.
+
+    A whole file that is gone or has changed is `Unavailable`, and costs only that image. A bad
+    range is an error, since the file that holds it is damaged and has many more.
+    """
+    store = open_store(root, access)
+    stretches = chain.from_iterable(map(_stretches, batches))
+    for whole, tables in groupby(stretches, lambda rows: rows["offset"].null_count > 0):
+        if whole:
+            yield from store.fetch(_tuples(tables, "path", "size", "version"))
+        else:
+            yield from _ranges(store, _tuples(tables, "path", "offset", "size", "version"))
 
 
-def _rows(tables: Iterable[pa.Table], *names: str) -> Iterator[Any]:
+def _stretches(batch: pa.Table) -> Iterator[pa.Table]:
+    """Fill in the four columns, and cut the batch where it changes between files and ranges."""
+    key, present = batch["key"], batch.column_names
+    path = pc.coalesce(batch["path"].cast(key.type), key) if "path" in present else key
+    offset = batch["offset"] if "offset" in present else pa.nulls(len(batch), pa.int64())
+    rows = pa.table(
+        {"path": path, "offset": offset, "size": batch["size"], "version": batch["version"]}
+    )
+    start = 0
+    for end in pc.run_end_encode(rows["offset"].combine_chunks().is_null()).run_ends.to_pylist():
+        yield rows[start:end]
+        start = end
+
+
+def _tuples(tables: Iterable[pa.Table], *names: str) -> Iterator[Any]:
     for table in tables:
         yield from zip(*(table[name].to_numpy().tolist() for name in names), strict=True)
+
+
+def _ranges(store: Store, rows: Iterable[tuple[str, int, int, int]]) -> Generator[bytes]:
+    asked, expected = tee(rows)
+    ranges = ((_file_name(path), offset, size) for path, offset, size, _ in asked)
+    advice = f"If {store.url} is a dataset, run `shardkit verify` and `shardkit repair` on it."
+    try:
+        with closing(store.read_ranges(ranges, ahead=_READ_AHEAD)) as images:
+            for image, (path, offset, size, version) in zip(images, expected, strict=True):
+                if len(image) != size or version not in (0, _content_version(image)):
+                    raise DamagedDataset(f"{path} is damaged at byte {offset:,}. {advice}")
+                yield image
+    except NotFound as error:
+        raise DamagedDataset(f"{error} {advice}") from error
+
+
+@lru_cache(maxsize=4096)
+def _file_name(path: str) -> str:
+    return os.fsdecode(unescape_name(path))
+
+
+def _content_version(image: bytes) -> int:
+    return int.from_bytes(xxhash.xxh3_128_digest(image)[:8], "little", signed=True)

@@ -10,8 +10,7 @@ from shardkit import images
 from shardkit.engines.local.worker import Died, Worker
 
 if TYPE_CHECKING:
-    from shardkit.writing.records import Verdict
-    from shardkit.writing.shard_builder import File
+    from shardkit.writing.shard_builder import File, Verdict
 
 
 class Decoders:

@@ -1,4 +1,7 @@
-"""The reads that comparing a source with a dataset needs: key tables, and a few of the files."""
+"""The reading behind a pack into an existing dataset: its key tables, and a few source files.
+
+`planning/comparison.py` decides what to read and what it means.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +12,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from numpy.typing import NDArray
 
 from shardkit import images
-from shardkit.commit.job import Run
 from shardkit.format.manifest import Commit, Manifest
-from shardkit.planning import settings
+from shardkit.planning import recorded_options
 from shardkit.planning.candidates import Candidates, Mask
 from shardkit.planning.comparison import Comparison
+from shardkit.planning.selection import Selection
 from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.shards import Shards
-from shardkit.storage import relative_to
-from shardkit.storage.names import escape_name
+from shardkit.stages.job import Run
+from shardkit.storage import escape_name, relative_to
 from shardkit.writing.fetching import fetch_rows
 
 
-def compare(run: Run, base: Manifest, found: Candidates, labels: NDArray[np.int32]) -> Comparison:
-    """Match the candidates, whose label numbers are `labels`, against every key table."""
+def compare(run: Run, base: Manifest, selection: Selection) -> Comparison:
+    """Match the source's images against every key table of the dataset."""
     check_key_tables(run.job.store, base.commits)
-    comparison = Comparison(found, labels, base, run.source, run.options, settings.codecs())
-    ours = settings.commits_of(base, run.job.sources, run.job.options) or base.commits
+    found, comparison = selection.found, selection.comparison(base)
+    ours = recorded_options.commits_of(base, run.job.sources, run.job.options) or base.commits
     for commit in base.commits:
         for stored in commit_keys(run.job.store, commit, comparison.columns):
             comparison.add(commit, stored, same_source=commit in ours)
@@ -73,7 +75,7 @@ def _same(run: Run, base: Manifest, found: Candidates, comparison: Comparison) -
 def _usable(run: Run, found: Candidates, comparison: Comparison) -> Mask:
     """Return the skipped images that a pack would accept now."""
     usable, rows = np.zeros(len(found), bool), comparison.maybe_usable()
-    rules = settings.image_rules(settings.recorded(run.options))
+    rules = recorded_options.image_rules(recorded_options.recorded(run.options))
     files = fetch_rows(run.source.root, run.options.access, [found.table.take(rows)])
     usable[rows] = [
         isinstance(data, bytes) and isinstance(images.judge(data, rules), images.Accepted)
@@ -87,7 +89,7 @@ def _stored_hashes(
 ) -> dict[str, tuple[bytes, images.ImageRules | None]]:
     """Return each record's content hash, and the rules that converted it if any did."""
     commit = next(c for c in manifest.commits if shard in manifest.added(c.version, split))
-    rules = settings.image_rules(settings.shaped_by(commit))
+    rules = recorded_options.image_rules(recorded_options.shaped_by(commit))
     index = Shards(run.job.store, manifest, split).table(shard, ["content_hash", "note"])
     listed = (index[name].to_pylist() for name in ("key", "content_hash", "note"))
     return {
@@ -96,6 +98,7 @@ def _stored_hashes(
 
 
 def _gives(data: bytes, digest: bytes, rules: images.ImageRules | None) -> bool:
+    """Tell whether a file is the stored image, as it is or once `rules` have converted it."""
     if xxhash.xxh3_128_digest(data) == digest:
         return True
     verdict = images.judge(data, rules) if rules else None
