@@ -1,6 +1,6 @@
 import pytest
 
-from shardkit.storage import Access, open_store
+from shardkit.storage import Access, base, open_store
 from shardkit.storage.cloud import service
 
 
@@ -8,6 +8,9 @@ from shardkit.storage.cloud import service
 def fresh_services(monkeypatch):
     """Each test signs in anew, and pauses between tries for a millisecond or so."""
     monkeypatch.setattr(service, "_services", {})
+    monkeypatch.setattr(service, "_answered", set())
+    monkeypatch.setattr(service, "_next_warning", 0.0)
+    monkeypatch.setattr(base, "_is_worker", False)
     monkeypatch.setattr(service, "_FIRST_PAUSE", 0.001)
     monkeypatch.setattr(service, "_LONGEST_PAUSE", 0.05)
 

@@ -11,11 +11,10 @@ from google.cloud import storage
 
 from shardkit.errors import Conflict, StorageError
 from shardkit.format.parquet import open_parquet
-from shardkit.storage import Access, open_store
+from shardkit.storage import Access, Traffic, open_store, request_price
 from shardkit.storage.cloud import connections, downloads, service
 from shardkit.storage.cloud.connections import Connections
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
-from shardkit.storage.prices import request_price
 from tests.support.gcs_server import Faults
 from tests.support.stores import listed
 
@@ -75,6 +74,14 @@ def test_a_lasting_fault_is_an_error_and_never_a_skip(gcs, cloud, monkeypatch, f
     gcs.faults.shares = {fault: 1}
     with pytest.raises(StorageError, match="gs://bucket/0"):
         list(cloud.fetch(wanted))
+
+
+def test_a_metered_view_counts_retries_and_shares_the_connections(gcs, cloud):
+    gcs.put("bucket", "a", b"abc")
+    cloud.read("a")
+    gcs.inject("503", times=2)
+    cloud.metered(traffic := Traffic()).read("a")
+    assert (traffic, len(gcs.connections)) == (Traffic(bytes=3, requests=3, retries=2), 1)
 
 
 def test_concurrency_falls_under_push_back_and_recovers(gcs, cloud):

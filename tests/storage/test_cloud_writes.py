@@ -4,6 +4,7 @@ from threading import Event
 
 import pytest
 from google.cloud import storage
+from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, StorageError
 from shardkit.storage.cloud import service, uploads
@@ -131,3 +132,11 @@ def test_a_server_that_cannot_move_copies_and_deletes(gcs, cloud):
     gcs.inject("501", lambda request: request.kind == "move")
     cloud.move([("a", "b")])
     assert (gcs.names("bucket"), gcs.get("bucket", "b")) == (["b"], b"data")
+
+
+def test_a_server_whose_move_copies_and_then_answers_412_has_moved(gcs, cloud):
+    gcs.put("bucket", "a", b"data")
+    gcs.before = lambda request: request.kind == "move" and gcs.put("bucket", "b", b"data")
+    cloud.move([("a", "b")], checksums={"b": (4, crc32c(b"data"))})
+    assert (gcs.log[0].status, gcs.names("bucket")) == (412, ["b"])
+    assert "media" not in {request.kind for request in gcs.log}

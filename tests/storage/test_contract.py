@@ -1,5 +1,6 @@
 """The promises of `Store`, held against local disk and Cloud Storage alike."""
 
+import copy
 import io
 import multiprocessing
 import pickle
@@ -14,8 +15,7 @@ from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, NotFound, StorageError
 from shardkit.format.parquet import open_parquet
-from shardkit.storage import Access, listing, open_store
-from shardkit.storage.excerpts import Excerpt
+from shardkit.storage import Access, Excerpt, Traffic, listing, open_store
 from tests.support.stores import ODD_NAMES, listed, write
 
 
@@ -112,7 +112,6 @@ def excerpt(data, start, length, parts):
     return Excerpt("file", start, length, *crcs, [at for at, _ in parts], [n for _, n in parts])
 
 
-# Few large parts are read in place on local disk; small or very many ones are sliced.
 @pytest.mark.parametrize(("count", "size"), [(1, 50_000), (9, 50_000), (9, 30), (600, 13_000)])
 @pytest.mark.parametrize("gap", [0, 17])
 def test_the_parts_of_an_excerpt_are_exact_or_suspect(store, count, size, gap):
@@ -207,6 +206,43 @@ def test_a_move_overwrites_only_when_told_to(store):
     assert (names(store), store.read("old")) == (["old"], b"new")
     with pytest.raises(NotFound):
         store.move([("gone", "also-gone")])
+
+
+@pytest.mark.parametrize("checksums", [None, {"final": (5, crc32c(b"shard"))}])
+def test_a_move_that_was_cut_between_copy_and_delete_is_finished(store, checksums):
+    write(store, "work", b"shard")
+    write(store, "final", b"shard")
+    store.move([("work", "final")], checksums=checksums)
+    assert (names(store), store.read("final")) == (["final"], b"shard")
+
+
+@pytest.mark.parametrize(("source", "target"), [(b"shard", b"shart"), (b"other", b"other")])
+def test_a_target_without_the_expected_checksum_never_costs_the_source(store, source, target):
+    write(store, "work", source)
+    write(store, "final", target)
+    with pytest.raises(Conflict, match="root/final exists already"):
+        store.move([("work", "final")], checksums={"final": (5, crc32c(b"shard"))})
+    assert (store.read("work"), store.read("final")) == (source, target)
+
+
+def test_a_metered_view_counts_its_own_reads(store):
+    store.create("file", data := bytes(range(100)))
+    view = store.metered(traffic := Traffic())
+    for size, read in [
+        (100, lambda s: s.read("file")),
+        (7, lambda s: s.range_reader("file")(93, 50)),
+        (30, lambda s: list(s.read_ranges([("file", 0, 30)]))),
+        (20, lambda s: list(s.read_excerpts([excerpt(data, 5, 20, [(6, 2)])]))),
+        (100, lambda s: list(s.stream("file", 100))),
+        (100, lambda s: list(s.fetch([("file", 100, 0)]))),
+    ]:
+        before = copy.copy(traffic)
+        read(view)
+        read(store)
+        assert traffic == Traffic(before.bytes + size, before.requests + 1)
+    with store.metered(traffic := Traffic()).open("file") as file:
+        assert (file.read(10) + file.read(), traffic.bytes) == (data, 100)
+    assert pickle.loads(pickle.dumps(view)).read("file") == data
 
 
 def test_deleting_takes_only_what_is_named_and_can_be_repeated(store):

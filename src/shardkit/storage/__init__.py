@@ -2,11 +2,10 @@
 
 from shardkit.storage.base import REMOTE_READ_BYTES, WORK, Access, Stat, Store, Unavailable, Wanted
 from shardkit.storage.excerpts import Excerpt, Parts
-from shardkit.storage.heap import release_freed_memory, reuse_freed_memory
 from shardkit.storage.locations import canonical, is_remote, open_file, open_store, relative_to
+from shardkit.storage.machine import available_cores, release_freed_memory, reuse_freed_memory
 from shardkit.storage.names import escape_name, unescape_name
-from shardkit.storage.prices import request_price
-from shardkit.storage.threads import available_cores
+from shardkit.storage.traffic import Traffic, request_price
 
 __all__ = [
     "REMOTE_READ_BYTES",
@@ -16,6 +15,7 @@ __all__ = [
     "Parts",
     "Stat",
     "Store",
+    "Traffic",
     "Unavailable",
     "Wanted",
     "available_cores",

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self, TypeVar
+
+from google_crc32c import extend
+
+from shardkit.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from shardkit.storage.excerpts import Excerpt, Parts
+    from shardkit.storage.traffic import Traffic
+
+T = TypeVar("T")
 
 WORK = ".shardkit"
 REMOTE_READ_BYTES = 8 << 20  # large enough that a request's latency and price hardly count
@@ -25,10 +34,32 @@ Range = tuple[str, int, int]
 
 @dataclass(frozen=True)
 class Access:
-    """How to sign in to Cloud Storage. Local disk ignores it."""
+    """How to sign in to Cloud Storage. Local disk ignores it.
+
+    A process that unpickles one from another process, alone or inside a store or a task, learns
+    from it that it is a worker (see `is_worker`).
+    """
 
     anonymous: bool = False
     billing_project: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_access, (self.anonymous, self.billing_project, _INTERPRETER, os.getpid())
+
+
+_INTERPRETER = os.urandom(8)  # two containers can have the same process id
+_is_worker = False
+
+
+def _receive_access(anonymous: bool, project: str | None, *sender: object) -> Access:
+    global _is_worker
+    _is_worker |= sender != (_INTERPRETER, os.getpid())
+    return Access(anonymous, project)
+
+
+def is_worker() -> bool:
+    """Whether another process gave this one its work, so that no user waits for a quick error."""
+    return _is_worker
 
 
 class Stat(NamedTuple):
@@ -52,6 +83,13 @@ class Store(ABC):
 
     url: str
     remote: bool
+    traffic: Traffic | None = None
+
+    def metered(self, traffic: Traffic) -> Self:
+        """Return a view of this store, over the same connections, whose reads add to `traffic`."""
+        view = copy.copy(self)
+        view.traffic = traffic
+        return view
 
     def locate(self, name: str) -> str:
         """Return the full path or URL, for a message or for another library."""
@@ -134,12 +172,67 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def move(self, pairs: Sequence[tuple[str, str]], *, overwrite: bool = False) -> None:
-        """Rename each (source, target) atomically. Several callers may run the same moves.
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        """Give a file another name. Raises NotFound, or Conflict if `target` is taken.
 
-        A pair whose source is gone and whose target exists is done already. Raises NotFound if
-        both are gone, and Conflict, unless `overwrite`, if the target holds something else.
+        Some servers copy and then delete, so after any error the file may have both names.
         """
+
+    def move(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        *,
+        overwrite: bool = False,
+        checksums: Mapping[str, tuple[int, int]] | None = None,
+    ) -> None:
+        """Rename each (source, target). The same moves may be run again, or by several callers.
+
+        A pair is done already if its source is gone and its target exists. If both exist, and the
+        target has the size and CRC32C that `checksums` gives for it (by default, the source's),
+        only the source is left to remove. Raises NotFound if both are gone, and Conflict, unless
+        `overwrite`, if the target holds something else.
+        """
+
+        def move_one(pair: tuple[str, str]) -> None:
+            source, target = pair
+            try:
+                self.rename(source, target, overwrite=overwrite)
+            except (NotFound, Conflict):
+                self._finish_move(source, target, (checksums or {}).get(target))
+
+        self._for_each(move_one, pairs)
+        self._sync({target.rpartition("/")[0] for _, target in pairs})
+
+    def _finish_move(self, source: str, target: str, expected: tuple[int, int] | None) -> None:
+        """Another caller may have moved it or half moved it, or a try whose reply was lost."""
+        expected = expected or self.checksum(source)
+        if self.stat(source) is None:
+            if self.stat(target) is None:
+                raise NotFound(f"{self.locate(source)} does not exist.")
+        elif self.checksum(target) == expected:
+            self.delete([source])
+        else:
+            raise Conflict(f"{self.locate(target)} exists already.")
+
+    def checksum(self, name: str) -> tuple[int, int] | None:
+        """Return a file's size and CRC32C, or None if there is no such file."""
+        if (found := self.stat(name)) is None:
+            return None
+        size = crc = 0
+        try:
+            with closing(self.stream(name, found.size)) as blocks:
+                for block in blocks:
+                    size, crc = size + len(block), extend(crc, block)
+        except NotFound:
+            return None
+        return size, crc
+
+    def _for_each(self, action: Callable[[T], None], items: Iterable[T]) -> None:
+        for item in items:
+            action(item)
+
+    def _sync(self, folders: Iterable[str]) -> None:  # noqa: B027 - a bucket has nothing to do
+        """Make the renames into these folders durable, once for all of them."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None:

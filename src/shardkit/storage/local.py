@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import io
 import os
 import shutil
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -20,7 +21,7 @@ from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.local_direct import DirectFile
 from shardkit.storage.local_errors import ABSENT, storage_errors
 from shardkit.storage.local_fetch import fetch_files
-from shardkit.storage.local_ranges import OpenFile, read_excerpts, read_ranges
+from shardkit.storage.local_ranges import MeteredFile, OpenFile, read_excerpts, read_ranges
 from shardkit.storage.local_writer import BlockWriter
 
 if TYPE_CHECKING:
@@ -90,25 +91,34 @@ class LocalStore(Store):
         return data, xxhash.xxh3_128_intdigest(data)
 
     def range_reader(self, name: str) -> Callable[[int, int], bytes]:
-        return OpenFile(self.locate(name)).read
+        return self._open_file(name).read
+
+    def _open_file(self, name: str) -> OpenFile:
+        return OpenFile(self.locate(name), self.traffic)
 
     def read_ranges(self, ranges: Iterable[Range], *, ahead: int = 64 << 20) -> Generator[bytes]:
-        return read_ranges(self.locate, ranges, ahead)
+        return read_ranges(self._open_file, ranges, ahead)
 
     def read_excerpts(
         self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
     ) -> Generator[Parts]:
-        return read_excerpts(self.locate, excerpts, ahead)
+        return read_excerpts(self._open_file, excerpts, ahead)
 
     def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
         with storage_errors(path := self.locate(name)), DirectFile(path, "r") as file:
             while size and (block := file.read_block()[:size]):
                 size -= len(block)
+                if self.traffic:
+                    self.traffic.add(bytes=len(block), requests=1)
                 yield block
 
     def open(self, name: str) -> BinaryIO:
         with storage_errors(path := self.locate(name)):
-            return open(path, "rb")
+            return (
+                io.BufferedReader(MeteredFile(path, self.traffic))
+                if self.traffic
+                else open(path, "rb")
+            )
 
     def create(self, name: str, data: bytes) -> None:
         with storage_errors(path := self.locate(name)), self._lock():
@@ -145,22 +155,19 @@ class LocalStore(Store):
                 os.unlink(path)
             raise
 
-    def move(self, pairs: Sequence[tuple[str, str]], *, overwrite: bool = False) -> None:
-        paths = [(self.locate(source), self.locate(target)) for source, target in pairs]
-        folders = {os.path.dirname(target) for _, target in paths}
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        old, new = self.locate(source), self.locate(target)
         with storage_errors(self.url), self._lock():
-            for folder in folders:
-                _make_folder(folder)
-            for source, target in paths:
-                taken = os.path.lexists(target)
-                if taken and not os.path.lexists(source):
-                    continue
-                if taken and not overwrite:
-                    raise Conflict(f"{target} exists already.")
-                with storage_errors(source):
-                    os.replace(source, target)
-            for folder in folders:
-                _sync_folder(folder)
+            if not overwrite and os.path.lexists(new):
+                raise Conflict(f"{new} exists already.")
+            _make_folder(os.path.dirname(new))
+            with storage_errors(old):
+                os.replace(old, new)
+
+    def _sync(self, folders: Iterable[str]) -> None:
+        for folder in folders:
+            with storage_errors(path := self.locate(folder)):
+                _sync_folder(path)
 
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
@@ -189,7 +196,11 @@ class LocalStore(Store):
             yield from scan(os.fsencode(self.url), part)
 
     def fetch(self, wanted: Iterable[Wanted]) -> Generator[bytes | Unavailable]:
-        return fetch_files(self.url, wanted)
+        with closing(fetch_files(self.url, wanted)) as files:
+            for file in files:
+                if self.traffic and isinstance(file, bytes):
+                    self.traffic.add(bytes=len(file), requests=1)
+                yield file
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

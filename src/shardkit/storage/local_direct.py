@@ -15,8 +15,6 @@ from functools import partial
 BLOCK_BYTES = 2 << 20  # one huge page, which the device takes as one request
 RING_BLOCKS = 4
 
-_DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
-
 # Fresh memory costs a page fault for each part touched, so closed files pass theirs on.
 _spare_rings: deque[memoryview] = deque(maxlen=4)
 
@@ -33,9 +31,10 @@ class DirectFile(io.FileIO):
 
     def set_direct(self, wanted: bool) -> None:
         self.is_direct = False
-        with suppress(OSError):
-            fcntl.fcntl(self, fcntl.F_SETFL, _DIRECT * wanted)
-            self.is_direct = wanted and bool(_DIRECT)
+        if hasattr(os, "O_DIRECT"):  # macOS has none
+            with suppress(OSError):
+                fcntl.fcntl(self, fcntl.F_SETFL, os.O_DIRECT if wanted else 0)
+                self.is_direct = wanted
 
     def read_block(self) -> memoryview:
         """Return the next bytes, valid until the next call. There are none at the end."""

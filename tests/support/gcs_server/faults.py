@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 # "429", "503" or any other status: answered so, and not carried out
 # "reset":   the connection drops, and the request is not carried out
 # "stall":   half of the reply is sent, then nothing more
+# "trickle": the body is sent at 100 bytes a second
 # "lost":    carried out, then the connection drops
 # "cut":     half of the reply is sent, then the connection drops
 # "corrupt": one bit of an object's bytes flips on the way, up or down

@@ -181,5 +181,13 @@ class _Connection(asyncio.Protocol):
             )
             if request.fault == "cut":
                 self.drop()
+        elif request.fault == "trickle":
+            self.transport.write(head.encode())
+            self._trickle(reply.body)
         else:
             self.transport.write(head.encode() + reply.body)
+
+    def _trickle(self, rest):
+        if rest and not self.transport.is_closing():
+            self.transport.write(rest[:1])
+            self.server.loop.call_later(0.01, self._trickle, rest[1:])

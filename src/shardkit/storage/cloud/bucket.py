@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from shardkit.errors import Conflict, NotFound, StorageError
+from shardkit.errors import NotFound, StorageError
 from shardkit.storage.base import Access
 from shardkit.storage.cloud.failures import Unsupported
 from shardkit.storage.cloud.service import Service, library_options, service_for
+from shardkit.storage.traffic import Traffic
 from shardkit.text import printable
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Bucket:
 
     name: str
     access: Access
+    traffic: Traffic | None = None
 
     @property
     def service(self) -> Service:
@@ -46,7 +48,7 @@ class Bucket:
                 f"gs://{self.name}/{printable(name)} cannot exist, since Cloud Storage takes only "
                 "UTF-8 names. Use a local folder."
             ) from error
-        return self.service.call(self.name, name, attempt)
+        return self.service.call(self.name, name, attempt, self.traffic)
 
     def sign_in(self) -> None:
         """Call before starting threads, or without credentials each would search in turn."""
@@ -113,17 +115,10 @@ class Bucket:
         blob = self._blob(source)
         options = {"if_generation_match": None if overwrite else 0, **library_options()}
         try:
-            try:
-                self.call(source, lambda: blob.bucket.move_blob(blob, target, **options))
-            except Unsupported:
-                self._copy(source, target, options)
-                self.delete(source)
-        except (NotFound, Conflict) as error:
-            # Another caller may have moved it, or a try of ours whose reply was lost.
-            if self.describe(source) is not None:
-                raise Conflict(f"gs://{self.name}/{target} exists already.") from error
-            if self.describe(target) is None:
-                raise NotFound(f"gs://{self.name}/{source} does not exist.") from error
+            self.call(source, lambda: blob.bucket.move_blob(blob, target, **options))
+        except Unsupported:
+            self._copy(source, target, options)
+            self.delete(source)
 
     def _copy(self, source: str, target: str, options: dict[str, Any]) -> None:
         token = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 import os
 import ssl
 import time
@@ -10,16 +11,18 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from http.client import HTTPConnection, HTTPMessage, HTTPSConnection
-from typing import NamedTuple
+from http.client import HTTPConnection, HTTPMessage, HTTPResponse, HTTPSConnection
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import requests.adapters
 import requests.utils
 
 from shardkit.errors import StorageError
 
 CONNECT_SECONDS = 5.0
 STALL_SECONDS = 30.0
+_LEAST_BYTES_A_SECOND = 1000  # over each STALL_SECONDS; a slower reply counts as stalled
 _IDLE_SECONDS = 60.0  # a NAT gateway forgets an idle connection without telling either end
 _SEND_BYTES = 1 << 20
 
@@ -84,6 +87,7 @@ class Connections:
                 connection.set_tunnel(self._host, headers=self._proxy_headers)
         else:
             connection = HTTPConnection(host, timeout=CONNECT_SECONDS)
+        connection.response_class = _BoundedResponse
         try:
             connection.connect()
         except BaseException:
@@ -118,6 +122,50 @@ class Connections:
 
     def close(self) -> None:
         _close_all(self._idle)
+
+
+class _BoundedResponse(HTTPResponse):
+    """A reply that times out if it trickles. A socket's time-out starts anew with every byte."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.fp = io.BufferedReader(_PacedStream(self.fp.detach()))
+
+
+class _PacedStream(io.RawIOBase):
+    def __init__(self, raw: Any) -> None:
+        self._raw, self._since, self._received = raw, time.monotonic(), 0
+
+    def readinto(self, buffer: Any) -> int:
+        if (now := time.monotonic()) - self._since > STALL_SECONDS:
+            if self._received < _LEAST_BYTES_A_SECOND * STALL_SECONDS:
+                raise TimeoutError(f"only {self._received:,} bytes in {now - self._since:.0f} s")
+            self._since, self._received = now, 0
+        count: int = self._raw.readinto(buffer)
+        self._received += count
+        return count
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _BoundedAdapter(requests.adapters.HTTPAdapter):  # type: ignore[misc]
+    def cert_verify(self, pool: Any, *arguments: Any) -> None:
+        """Called before each request with urllib3's pool, be it direct or through a proxy."""
+        super().cert_verify(pool, *arguments)
+        if (kind := pool.ConnectionCls).response_class is not _BoundedResponse:
+            pool.ConnectionCls = type(kind.__name__, (kind,), {"response_class": _BoundedResponse})
+
+
+def bound_replies(session: requests.Session, connections: int) -> requests.Session:
+    """Make the requests that Google's libraries send through `session` time out on a trickle."""
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _BoundedAdapter(pool_maxsize=connections))
+    return session
 
 
 def _close_all(idle: deque[tuple[HTTPConnection, float]]) -> None:

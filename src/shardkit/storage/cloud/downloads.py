@@ -122,8 +122,15 @@ def _get(
         path += f"&ifGenerationMatch={generation}"
     if project := bucket.access.billing_project:
         path += f"&userProject={quote(project, safe='')}"
-    service = bucket.service
-    return service.call(bucket.name, name, lambda: accept(service.get(path, headers)))
+    service, traffic = bucket.service, bucket.traffic
+
+    def attempt() -> T:
+        response = service.get(path, headers)
+        if traffic and response.status < 300:
+            traffic.add(bytes=len(response.body))
+        return accept(response)
+
+    return service.call(bucket.name, name, attempt, traffic)
 
 
 def _checked(response: Response) -> Download:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from shardkit.storage import listing
 from shardkit.storage.cloud.bucket import Bucket, Page
 from shardkit.storage.cloud.cuts import choose_cuts
 from shardkit.storage.names import escape_name
+from shardkit.storage.threads import Pool
 
 _THREADS = 32
 _TELLING_PAGE = 50  # fewer names than this say too little about those to come
@@ -44,10 +45,10 @@ def scan(bucket: Bucket, root: str, span: Span) -> Iterator[pa.RecordBatch]:
         query = {"start_offset": span.start, "end_offset": span.end}
         return span, bucket.page(span.prefix, span.token, **query)
 
-    with ThreadPoolExecutor(_THREADS, thread_name_prefix="shardkit-list") as pool:
+    with closing(Pool(_THREADS)) as pool:
         running = {pool.submit(read, span)}
         while running:
-            done = next(iter(wait(running, return_when=FIRST_COMPLETED).done))
+            done = pool.first_done(running)
             running.remove(done)
             span, page = done.result()
             items, rest = page.items, []

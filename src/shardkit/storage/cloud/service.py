@@ -1,7 +1,14 @@
-"""One process's credentials, connections and retries for Cloud Storage."""
+"""One process's way to Cloud Storage: its credentials, its connections, and how it retries.
+
+A failure that may pass is tried again for three minutes. The one exception is a user's very first
+contact, where silence more likely means a wrong setting than an outage: that fails in seconds. Once
+the service has answered this process or one that it was forked from, and in any worker, there is no
+such hurry, and even a failure to sign in or to renew a token counts as one that may pass.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import random
 import ssl
@@ -11,30 +18,40 @@ from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any, TypeVar
 
-import requests.adapters
+import requests
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError, TransportError
-from google.auth.transport.requests import AuthorizedSession, Request
+from google.auth.transport.requests import AuthorizedSession
 from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption
 
 from shardkit.errors import NotFound, StorageError
-from shardkit.storage.base import Access
+from shardkit.storage.base import Access, is_worker
 from shardkit.storage.cloud import connections, failures
 from shardkit.storage.cloud.connections import Connections, Response
-from shardkit.storage.cloud.credentials import default_credentials
+from shardkit.storage.cloud.credentials import Signer, default_credentials
 from shardkit.storage.cloud.failures import SIGN_IN, Garbled, Refused
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT, Throttle
+from shardkit.storage.threads import abandonable, pause
+from shardkit.storage.traffic import Traffic
+from shardkit.text import printable
 
 T = TypeVar("T")
 
 RETRY_SECONDS = 180.0
-FIRST_CONTACT_SECONDS = 4.0  # a service that has never answered is misconfigured, not busy
+FIRST_CONTACT_SECONDS = 4.0
+_QUIET_SECONDS = 5.0  # of failing, before a warning is logged
+_SECONDS_BETWEEN_WARNINGS = 30.0
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 20.0
 
-_services: dict[tuple[str, Access], Service] = {}
+_Key = tuple[str, Access]  # the emulator's address, if any, and how to sign in
+
+_log = logging.getLogger("shardkit")
+_next_warning = 0.0
+_answered: set[_Key] = set()  # a forked child keeps these
+_services: dict[_Key, Service] = {}
 _services_lock = threading.Lock()
 _jitter = random.SystemRandom()  # leaves the caller's seeded stream alone
 
@@ -52,12 +69,64 @@ os.register_at_fork(after_in_child=_forget_services)
 def service_for(access: Access) -> Service:
     """Return this process's service, signing in on first use."""
     key = os.environ.get("STORAGE_EMULATOR_HOST", ""), access
+    if service := _services.get(key):
+        return service
+    retries = _Retries("Signing in to Google Cloud")
+    while True:
+        try:
+            return abandonable(lambda: _start_service(key))
+        except _NotSignedIn as error:
+            if _is_first_contact(key):
+                raise StorageError(str(error)) from error
+            retries.wait(error)
+
+
+def _start_service(key: _Key) -> Service:
     with _services_lock:
         if key not in _services:
             for stale in [other for other in _services if other[0] != key[0]]:
                 _services.pop(stale).connections.close()
             _services[key] = Service(*key)
         return _services[key]
+
+
+def _is_first_contact(key: _Key) -> bool:
+    return key not in _answered and not is_worker()
+
+
+class _NotSignedIn(Exception):
+    """No credentials were found, or they could not be loaded. A VM's come over the network."""
+
+
+class _Retries:
+    """The pauses between the tries of one request: backoff with jitter, a warning, and an end."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self._pause = what, _FIRST_PAUSE
+        self._began = time.monotonic()
+        self._first_failure: float | None = None
+
+    def failing_seconds(self) -> float:
+        return time.monotonic() - self._first_failure if self._first_failure else 0.0
+
+    def wait(self, failure: Exception) -> None:
+        """Pause before the next try, or raise if there have been enough."""
+        global _next_warning
+        now, reason = time.monotonic(), printable(str(failure) or type(failure).__name__)
+        self._first_failure = self._first_failure or now
+        if (seconds := self.failing_seconds()) > RETRY_SECONDS:
+            is_sign_in = isinstance(failure, GoogleAuthError)
+            revoked = f" If the credentials were revoked: {SIGN_IN}." if is_sign_in else ""
+            raise StorageError(
+                f"{self._what} kept failing for {seconds:.0f} s ({reason}). Run the same command "
+                f"again: finished work is kept.{revoked}"
+            ) from failure
+        if now - self._began > _QUIET_SECONDS and now >= _next_warning:
+            _next_warning = now + _SECONDS_BETWEEN_WARNINGS  # one for all threads
+            message = "%s: failing for %.0f s (%s). Trying for up to %.0f s more."
+            _log.warning(message, self._what, now - self._began, reason, RETRY_SECONDS - seconds)
+        pause(_jitter.uniform(self._pause / 2, self._pause))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
 def _credentials(emulator: str, access: Access) -> Any:
@@ -75,30 +144,26 @@ class Service:
     """The client library for listings, metadata and writes; plain connections for bytes."""
 
     def __init__(self, emulator: str, access: Access) -> None:
-        self.access = access
+        self.access, self._key = access, (emulator, access)
         self.throttle = Throttle()
-        self._credentials = _credentials(emulator, access)
-        self._token_lock = threading.Lock()
-        self._token_request = Request()
-        self._answered = False
         self._known_buckets: set[str] = set()
-
-        session = AuthorizedSession(self._credentials)
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MOST_IN_FLIGHT))
         if emulator and "://" not in emulator:
             emulator = f"http://{emulator}"
         try:
+            credentials = _credentials(emulator, access)
+            self._signer = Signer(credentials)
+            session = connections.bound_replies(AuthorizedSession(self._signer), MOST_IN_FLIGHT)
             self.client = Client(
                 project=None,
-                credentials=self._credentials,
+                credentials=credentials,
                 client_options={"api_endpoint": emulator.rstrip("/")} if emulator else None,
                 _http=session,
             )
+        except StorageError as error:
+            raise _NotSignedIn(error) from error
         except (GoogleAuthError, ValueError) as error:  # it asks them for their universe domain
-            raise StorageError(
-                f"Cannot use the Google Cloud credentials ({error}). {SIGN_IN}."
-            ) from error
+            message = f"Cannot use the Google Cloud credentials ({error}). {SIGN_IN}."
+            raise _NotSignedIn(message) from error
         # Else the library asks for each bucket's metadata in a thread, only to label its traces.
         self.client._bucket_metadata_cache = None
         self.endpoint: str = self.client.api_endpoint
@@ -109,50 +174,40 @@ class Service:
 
     def get(self, path: str, headers: dict[str, str]) -> Response:
         """Send one signed GET, and once more with a new token if the token is refused."""
-        token = self._sign(path, headers)
+        token = self._signer.sign("GET", self.endpoint + path, headers)
         response = self.connections.request("GET", path, headers)
         if response.status == 401 and token:
-            self._sign(path, headers, refused=token)
+            self._signer.renew(token)
+            self._signer.sign("GET", self.endpoint + path, headers)
             response = self.connections.request("GET", path, headers)
         return response
 
-    def _sign(self, path: str, headers: dict[str, str], refused: object = None) -> object:
-        with self._token_lock:  # one thread refreshes, and the others use its token
-            if refused and self._credentials.token == refused:
-                self._credentials.refresh(self._token_request)
-            url = self.endpoint + path
-            self._credentials.before_request(self._token_request, "GET", url, headers)
-            return self._credentials.token
-
-    def call(self, bucket: str, name: str, attempt: Callable[[], T]) -> T:
-        """Repeat `attempt`, with backoff and jitter, until it works or its failure is lasting."""
-        pause = _FIRST_PAUSE
-        failing_since = None
+    def call(
+        self, bucket: str, name: str, attempt: Callable[[], T], traffic: Traffic | None = None
+    ) -> T:
+        """Repeat `attempt` until it works or its failure is lasting."""
+        retries, is_retry = _Retries(f"Requests for gs://{bucket}/{name}"), False
         while True:
+            if traffic:
+                traffic.add(requests=1, retries=is_retry)
             try:
-                return self._attempt(attempt)
+                return abandonable(lambda: self._attempt(attempt))
             except Refused as refusal:
-                self._answered = True
+                if refusal.status != 401:  # which is no sign that the credentials work
+                    _answered.add(self._key)
                 if refusal.status in failures.PUSH_BACK:
                     self.throttle.pushed_back()
                 if refusal.status not in failures.PASSING:
                     raise self._explain(refusal, bucket, name) from refusal
                 failure: Exception = refusal
-            except GoogleAuthError as error:
-                if not (isinstance(error, TransportError) or error.retryable):
-                    raise StorageError(
-                        f"Cannot renew the Google Cloud credentials ({error}). {SIGN_IN}."
-                    ) from error
-                failure = error
             except (Garbled, DataCorruption) as error:
-                self._answered = True
+                _answered.add(self._key)
                 failure = error
-            except (OSError, HTTPException) as error:
+            except (GoogleAuthError, OSError, HTTPException) as error:
+                self._check_settings(error, retries.failing_seconds())
                 failure = error
-            failing_since = failing_since or time.monotonic()
-            self._check_patience(failure, time.monotonic() - failing_since, f"{bucket}/{name}")
-            time.sleep(_jitter.uniform(pause / 2, pause))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            retries.wait(failure)
+            is_retry = True
 
     def _attempt(self, attempt: Callable[[], T]) -> T:
         try:
@@ -163,10 +218,11 @@ class Service:
             if refusal.status == 400 and "calculated CRC32C" in refusal.message:
                 raise Garbled(refusal.message) from error
             raise refusal from error
-        self._answered = True
+        _answered.add(self._key)
         return result
 
-    def _check_patience(self, failure: Exception, waited: float, path: str) -> None:
+    def _check_settings(self, failure: Exception, failing_seconds: float) -> None:
+        """Raise if a request that got no answer points to a wrong setting, not to an outage."""
         if isinstance(failure, ssl.SSLCertVerificationError) or (
             isinstance(failure, requests.exceptions.SSLError)
             and "CERTIFICATE_VERIFY_FAILED" in str(failure)
@@ -175,15 +231,18 @@ class Service:
                 f"The certificate of {self.endpoint} is not trusted. Behind a proxy that "
                 "inspects TLS, set REQUESTS_CA_BUNDLE to its authority's certificate."
             ) from failure
-        if not self._answered and waited > FIRST_CONTACT_SECONDS:
+        if not _is_first_contact(self._key):
+            return
+        if isinstance(failure, GoogleAuthError) and not (
+            isinstance(failure, TransportError) or failure.retryable
+        ):
+            raise StorageError(
+                f"Cannot renew the Google Cloud credentials ({failure}). {SIGN_IN}."
+            ) from failure
+        if failing_seconds > FIRST_CONTACT_SECONDS:
             raise StorageError(
                 f"Cannot reach {self.endpoint} ({type(failure).__name__}). Check the network, "
                 "HTTPS_PROXY and STORAGE_EMULATOR_HOST."
-            ) from failure
-        if waited > RETRY_SECONDS:
-            raise StorageError(
-                f"Requests for gs://{path} kept failing for {waited:.0f} s ({failure}). Run the "
-                "same command again: finished work is kept."
             ) from failure
 
     def _explain(self, refusal: Refused, bucket: str, name: str) -> StorageError:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
+import dataclasses
 import io
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
 
 from shardkit.errors import NotFound, UsageError
 from shardkit.storage.base import REMOTE_READ_BYTES, Access, Range, Stat, Store, Unavailable, Wanted
@@ -23,9 +25,10 @@ from shardkit.storage.cloud.file import RangedFile
 from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
 from shardkit.storage.cloud.uploads import upload
 from shardkit.storage.excerpts import Excerpt, Parts
-from shardkit.storage.heap import reuse_freed_memory
+from shardkit.storage.machine import reuse_freed_memory
 from shardkit.storage.names import unescape_name
 from shardkit.storage.threads import map_ahead
+from shardkit.storage.traffic import Traffic
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -60,6 +63,11 @@ class CloudStore(Store):
                     "does not take. Check its spelling."
                 )
         self._bucket = Bucket(bucket, access)
+
+    def metered(self, traffic: Traffic) -> Self:
+        view = super().metered(traffic)
+        view._bucket = dataclasses.replace(self._bucket, traffic=traffic)
+        return view
 
     def stat(self, name: str) -> Stat | None:
         blob = self._bucket.describe(self._root + name) if name else None
@@ -141,11 +149,14 @@ class CloudStore(Store):
     def writer(self, name: str) -> AbstractContextManager[Callable[[bytes], object]]:
         return upload(self._bucket, self._root + name)
 
-    def move(self, pairs: Sequence[tuple[str, str]], *, overwrite: bool = False) -> None:
-        def move_one(pair: tuple[str, str]) -> None:
-            self._bucket.move(self._root + pair[0], self._root + pair[1], overwrite=overwrite)
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        self._bucket.move(self._root + source, self._root + target, overwrite=overwrite)
 
-        self._for_each(move_one, pairs)
+    def checksum(self, name: str) -> tuple[int, int] | None:
+        blob = self._bucket.describe(self._root + name)
+        if blob is not None and blob.crc32c:
+            return blob.size, int.from_bytes(base64.b64decode(blob.crc32c))
+        return super().checksum(name)
 
     def delete(self, names: Sequence[str]) -> None:
         self._for_each(self._bucket.delete, (self._root + name for name in names))

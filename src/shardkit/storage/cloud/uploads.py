@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from http.client import HTTPException
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import google_crc32c
@@ -15,16 +15,18 @@ from shardkit.errors import Conflict, StorageError, UploadLost
 from shardkit.storage.cloud.bucket import Bucket
 from shardkit.storage.cloud.downloads import encode_crc32c
 from shardkit.storage.cloud.failures import Garbled, refused
+from shardkit.storage.threads import Pool, abandonable
 
 CHUNK_BYTES = 16 << 20
 _QUANTUM = 256 << 10  # every chunk but the last is a multiple of this
+_CANCEL_SECONDS = 0.5
 
 
 @contextmanager
 def upload(bucket: Bucket, name: str) -> Iterator[Callable[[bytes], object]]:
     stream = _Stream(bucket, name)
     try:
-        with stream.sender:
+        with closing(stream.sender):
             yield stream.write
             stream.finish()
     except BaseException:
@@ -38,7 +40,7 @@ class _Stream:
     def __init__(self, bucket: Bucket, name: str) -> None:
         self._bucket, self._name = bucket, name
         self.session = _Session(bucket, name)
-        self.sender = ThreadPoolExecutor(1, thread_name_prefix="shardkit-upload")
+        self.sender = Pool(1)
         self._sending: Future[None] | None = None
         self._buffer = bytearray()
         self._crc32c = 0
@@ -51,14 +53,14 @@ class _Stream:
             cut = (len(self._buffer) - 1) // _QUANTUM * _QUANTUM
             chunk, self._buffer = memoryview(self._buffer)[:cut], self._buffer[cut:]
             if self._sending:
-                self._sending.result()
+                self.sender.result(self._sending)
             self._sending = self.sender.submit(self.session.send, chunk)
 
     def finish(self) -> None:
         checksum = encode_crc32c(self._crc32c)
         try:
             if self._sending:
-                self._sending.result()
+                self.sender.result(self._sending)
                 self.session.send(memoryview(self._buffer), checksum)
             else:
                 self._bucket.put(self._name, bytes(self._buffer), 0)
@@ -94,10 +96,10 @@ class _Session:
     def cancel(self) -> None:
         """Free the session now. If this fails, it expires in a week and publishes nothing."""
         if self._path and self._published is None:
-            with suppress(OSError, HTTPException):
-                self._bucket.service.connections.request(
-                    "DELETE", self._path, {"Content-Length": "0"}
-                )
+            request = self._bucket.service.connections.request
+            delete = partial(request, "DELETE", self._path, {"Content-Length": "0"})
+            with closing(Pool(1)) as pool:  # so that Ctrl-C need not wait for a dead network
+                wait([pool.submit(abandonable, delete)], _CANCEL_SECONDS)
 
     def _advance(self, chunk: memoryview, start: int, checksum: str | None) -> None:
         """Send what the service lacks of `chunk`, or after a failure ask what it holds."""
