@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from benchmarks import measure, sets, tables
-from shardkit.commit.job import Job
-from shardkit.commit.journal import Journal
-from shardkit.commit.plan_files import task_rows
-from shardkit.commit.summary import SplitSummary
+from shardkit.commit.protocol import CommitProtocol
 from shardkit.engines import stages
 from shardkit.sources.base import MAX_IMAGES
+from shardkit.stages.job import Job
+from shardkit.stages.plan_files import task_rows
+from shardkit.stages.summary import SplitSummary
 from shardkit.storage import Access, listing, open_store
 from shardkit.text import format_size
 
@@ -76,7 +76,7 @@ def load_one_task(folder: str, plan: str) -> dict[str, Any]:
     """Load what a write task loads, and summarise the plan's shards."""
     store, process = open_store(Path(folder, "dest"), Access()), psutil.Process()
     before, started = process.io_counters().read_chars, time.perf_counter()
-    tasks = Journal(store).plan(plan).tasks
+    tasks = CommitProtocol(store).read_plan(plan).tasks
     rows = sum(map(len, task_rows(store, plan, tasks[len(tasks) // 2])))
     return {
         "seconds": time.perf_counter() - started,

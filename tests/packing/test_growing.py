@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import shardkit
-from shardkit.commit.journal import Journal
+from shardkit.commit.protocol import CommitProtocol
 from shardkit.engines import stages
 from shardkit.planning import comparison, recorded_options
 from tests.support import inline
@@ -215,8 +215,8 @@ def test_a_retried_commit_with_nothing_to_add_ends_as_the_first_did(source, dest
 def test_appends_of_nothing_new_do_not_slow_later_ones(source, dest, monkeypatch):
     write_tree(source, {"a/1.jpg": jpeg(), "b/bad.jpg": b""})
     inline.pack(source, dest)
-    reads, find, counts = [], Journal.find, []
-    monkeypatch.setattr(Journal, "find", lambda *call: reads.append(call) or find(*call))
+    reads, find, counts = [], CommitProtocol.find, []
+    monkeypatch.setattr(CommitProtocol, "find", lambda *call: reads.append(call) or find(*call))
     for _ in range(6):
         reads.clear()
         inline.pack(source, dest, append=True)

@@ -3,8 +3,8 @@
 import pytest
 
 import shardkit
-from shardkit.commit import write
 from shardkit.engines import stages
+from shardkit.stages import write
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 

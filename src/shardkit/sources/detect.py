@@ -13,6 +13,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
+from shardkit.reading.manifests import find_manifest
 from shardkit.sources import extensions, folder
 from shardkit.sources.base import Source
 from shardkit.sources.lists import is_list_name
@@ -52,7 +53,7 @@ def source_dataset(sources: Sequence[str], access: Access) -> Manifest | None:
         return None
     data = store.read(MANIFEST)
     ours = b'"shardkit"' in data or store.children("keys", 1) == ["00001.parquet"]
-    return Manifest.decode(data, store.locate(MANIFEST)) if ours else None
+    return find_manifest(store) if ours else None
 
 
 def open_source(

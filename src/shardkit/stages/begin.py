@@ -24,8 +24,7 @@ from shardkit.planning import recorded_options
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources import detect
 from shardkit.stages.job import Job, Run
-from shardkit.storage import is_remote, open_file, relative_to
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, is_remote, open_file, relative_to
 from shardkit.text import some
 
 _HARMLESS = {WORK + "/", ".DS_Store", "lost+found/"}

@@ -40,8 +40,7 @@ from shardkit.stages.compare import compare
 from shardkit.stages.job import Run
 from shardkit.stages.plan_files import write_plan_files
 from shardkit.stages.summary import SplitSummary, Summary
-from shardkit.storage import Store, is_remote
-from shardkit.storage.prices import request_price
+from shardkit.storage import Store, is_remote, request_price
 from shardkit.text import commonest
 
 _UNRECORDED = "With nothing to commit, {} was not recorded. Give it to the next append too."

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -34,7 +35,6 @@ from shardkit.writing.shard_builder import (
     Built,
     Delegate,
     Judge,
-    Recipe,
     Skip,
     build_shard,
 )
@@ -45,6 +45,8 @@ _NEARLY_ALL = 0.9
 _SMALL_IMAGE_BYTES = 12_000
 _WORTH_PROCESSES = 10_000  # records, whose decoding outweighs starting them
 
+Builder = Callable[..., Built]
+
 
 @dataclass(frozen=True)
 class WriteTask:
@@ -54,12 +56,6 @@ class WriteTask:
     number: int
     records: int
     max_skipped: str | None
-
-
-class _Judging(NamedTuple):
-    judge: Judge
-    threads: int = 1
-    delegate: Delegate | None = None
 
 
 class Receipt(NamedTuple):
@@ -108,8 +104,8 @@ def write_shard(
     name = receipt_name(task.plan, task.number)
     if (stored := protocol.find(name)) is None:
         try:
-            judging = _spread(plan.tasks[task.number], _Judging(judge, threads, delegate))
-            stem, built = _attempt(protocol, plan, task, judging, tick)
+            build = _builder(plan.tasks[task.number], judge, threads, delegate)
+            stem, built = _attempt(protocol, plan, task, build, tick)
             stored = protocol.write_once(name, Receipt(stem, built).encode())
         except (StorageError, OSError):
             if not protocol.has_decision(task.plan):  # otherwise its files went from under it
@@ -124,20 +120,23 @@ def write_shard(
     return receipt
 
 
-def _spread(task: Task, offered: _Judging) -> _Judging:
-    """Choose how to use spare cores. On small images, threads are slower than none."""
+def _builder(task: Task, judge: Judge, threads: int, delegate: Delegate | None) -> Builder:
+    """Choose how to use spare cores: threads for large images, and processes for many small ones.
+
+    On small images, threads are slower than none.
+    """
     if task.bytes >= _SMALL_IMAGE_BYTES * task.records:
-        return _Judging(offered.judge, offered.threads)
-    if offered.delegate and task.records >= _WORTH_PROCESSES:
-        return offered
-    return _Judging(offered.judge)
+        return partial(build_shard, judge=judge, threads=threads)
+    if delegate and task.records >= _WORTH_PROCESSES:
+        return partial(build_shard, judge=judge, threads=threads, delegate=delegate)
+    return partial(build_shard, judge=judge)
 
 
 def _attempt(
     protocol: CommitProtocol,
     plan: Plan,
     task: WriteTask,
-    judging: _Judging,
+    build: Builder,
     tick: Callable[[int], None],
 ) -> Receipt:
     """Write the shard under a new name, and again from the start if its upload is dropped."""
@@ -151,7 +150,7 @@ def _attempt(
     while True:
         stem = f"{attempts_folder(task.plan)}/{task.number:06d}-{unique()}"
         try:
-            return Receipt(stem, _build(protocol, plan, task, stem, judging, counted))
+            return Receipt(stem, _build(protocol, plan, task, stem, build, counted))
         except UploadLost:
             if (tries := tries + 1) == _UPLOAD_TRIES:
                 raise
@@ -163,23 +162,20 @@ def _build(
     plan: Plan,
     task: WriteTask,
     stem: str,
-    judging: _Judging,
+    build: Builder,
     tick: Callable[[int], None],
 ) -> Built:
     if changes := recorded_options.differences(plan.codecs, recorded_options.codecs()):
         raise ShardkitError(f"This worker's versions are not the plan's: {'; '.join(changes)}.")
-    rules = recorded_options.image_rules(plan.options)
-    recipe = Recipe(plan.root, task.access, rules, plan.classes, plan.meta)
-    rows = _planned_rows(protocol, plan, task)
-    judge, threads, delegate = judging
-    built = build_shard(
+    built = build(
         protocol.store,
         stem,
-        rows,
-        recipe,
-        threads=threads,
-        judge=judge,
-        delegate=delegate,
+        _planned_rows(protocol, plan, task),
+        root=plan.root,
+        access=task.access,
+        rules=recorded_options.image_rules(plan.options),
+        classes=plan.classes,
+        meta=plan.meta,
         tick=tick,
     )
     # A source that is not mounted must not leave receipts that say its images are gone.

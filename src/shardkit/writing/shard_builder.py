@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
@@ -44,17 +43,6 @@ Delegate = Callable[[list[File], images.ImageRules], list[Verdict]]
 """Judges a chunk in another process, on behalf of one of the threads."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides a shard's bytes, beside its rows."""
-
-    root: str
-    access: Access
-    rules: images.ImageRules
-    classes: Sequence[str]
-    meta: Mapping[str, str]
-
-
 class Skip(NamedTuple):
     key: str
     reason: str
@@ -63,6 +51,8 @@ class Skip(NamedTuple):
 
 
 class Built(NamedTuple):
+    """A written shard, with its images counted by what was done to them, and those skipped."""
+
     shard: Shard
     converted: dict[str, int]
     skips: list[Skip]
@@ -72,8 +62,12 @@ def build_shard(
     store: Store,
     stem: str,
     batches: Iterable[pa.Table],
-    recipe: Recipe,
     *,
+    root: str,
+    access: Access,
+    rules: images.ImageRules,
+    classes: Sequence[str],
+    meta: Mapping[str, str],
     threads: int = 1,
     judge: Judge = images.judge,
     delegate: Delegate | None = None,
@@ -81,7 +75,8 @@ def build_shard(
 ) -> Built:
     """Write `stem` + each of SUFFIXES from planned rows, in stored order.
 
-    `tick` is told of the images done. The shard's bytes do not depend on `threads` or batching.
+    `root` is what the rows' paths are relative to, and `tick` is told of the images done. The
+    shard's bytes do not depend on the batching, `threads` or `delegate`.
     """
     reuse_freed_memory()
     fetched: deque[pa.Table] = deque()
@@ -95,10 +90,10 @@ def build_shard(
         write = stack.enter_context(store.writer(stem + SUFFIXES[0]))
         parquet, idx = (stack.enter_context(sink(store, stem + end)) for end in SUFFIXES[1:])
         add_rows = stack.enter_context(parquet_writer(parquet, index.SCHEMA, index.PARQUET_OPTIONS))
-        files = stack.enter_context(closing(fetch_rows(recipe.root, recipe.access, remembered())))
-        verdicts = _verdicts(files, recipe.rules, judge, threads, delegate)
+        files = stack.enter_context(closing(fetch_rows(root, access, remembered())))
+        verdicts = _verdicts(files, rules, judge, threads, delegate)
         stack.callback(verdicts.close)
-        records = _RecordWriter(write, recipe.classes, recipe.meta, tick)
+        records = _RecordWriter(write, classes, meta, tick)
         # Take a verdict before its batch: only asking for it makes the fetcher fill `fetched`.
         for first in verdicts:
             if len(rows := records.add(fetched.popleft(), chain([first], verdicts))):

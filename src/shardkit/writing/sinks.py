@@ -1,4 +1,4 @@
-"""Streaming a file to a store while taking its checksum."""
+"""Streaming a file, plain or Parquet, to a store, and taking its checksum on the way."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from shardkit.storage import Store
 
 
 class Sink(io.RawIOBase):
+    """A file being written. `checksum` covers all so far, and `last` is the latest write."""
+
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self.checksum = Checksum(0, 0)
