@@ -5,13 +5,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Workers and subprocesses start faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check lock
+.PHONY: demo kernel test sanitize lint wheel-check lock
 
 demo: .venv/runtime
 	$(BIN)/shardkit demo
 
+# Installing compiles the decoding kernel. This does so again, after a change to its C sources.
+kernel: .venv/runtime
+	$(BIN)/python -m shardkit.loading.pixels.build
+
+# Without a compiler the kernel's tests are skipped, except in CI, where they fail.
 test: .venv/dev
+	-$(BIN)/python -m shardkit.loading.pixels.build
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+sanitize: .venv/dev
+	$(BIN)/python -m tests.pixels.sanitize
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -16,18 +16,12 @@ from PIL.JpegImagePlugin import JpegImageFile
 from shardkit.loading.pixels.target import Target
 
 
-def decode_whole(jpeg: bytes) -> Image.Image:
-    """Return the image in RGB. Raises ValueError if it does not decode."""
-    with _opened(jpeg) as image:
-        return image.convert("RGB")
-
-
 def decode_into(
     out: NDArray[Any], jpeg: bytes, box: Sequence[float], mirrored: bool, target: Target
 ) -> None:
     """Fill one image of a batch. Raises ValueError if the JPEG does not decode."""
     left, top, right, bottom = box
-    with _opened(jpeg) as stored:
+    with opened(jpeg) as stored:
         width, height = stored.size
         if not (0 <= left < right <= width and 0 <= top < bottom <= height):
             raise ValueError(f"the crop {tuple(box)} is not within its {width} x {height} pixels")
@@ -58,7 +52,8 @@ def decode_into(
 
 
 @contextmanager
-def _opened(jpeg: bytes) -> Iterator[JpegImageFile]:
+def opened(jpeg: bytes) -> Iterator[JpegImageFile]:
+    """Give the image with only its header read. Any failure to decode becomes a ValueError."""
     try:
         # Not Image.open, whose limit on pixels would refuse a panorama that is already packed.
         with JpegImageFile(io.BytesIO(jpeg)) as image:
