@@ -99,3 +99,14 @@ def test_null_meta_is_absent_and_json_is_parsed():
     types = {"a": "string", "b": "json"}
     meta = example.encode_meta({"a": None, "b": json.dumps({"x": [1, None]})}, types)
     assert example.decode_meta(meta, types) == {"b": {"x": [1, None]}}
+
+
+@pytest.mark.parametrize(("size", "label"), [(1, -1), (127, 0), (20_000, 300)])
+def test_a_frame_gives_back_what_was_put_in(size, label):
+    image, meta = b"\xff" * size, example.encode_meta({"n": 1}, {"n": "int"})
+    tail = example.tail_of("é/1.jpg".encode(), 640, 48, 3, label, "cat", meta)
+    frame = frames.enclose([image], [tail], 0).data
+    *fields, start, end = frames.contents_of(frame)
+    assert (fields, frame[start:end]) == (["é/1.jpg", label, 640, 48], image)
+    assert frames.contents_of(frame.replace(b"image/encoded", b"image/decoded")) is None
+    assert frames.contents_of(frame[:40]) is None

@@ -11,7 +11,7 @@ import struct
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkit.format.keys import META_PREFIX
 
@@ -159,6 +159,43 @@ def decode_meta(tail: bytes, types: Mapping[str, str]) -> dict[str, Any]:
         items = _values(list(message_fields(listed)), kind, "d" if family + "/" == _EXACT else "f")
         meta[column] = items if kind.startswith("list") else items[0]
     return meta
+
+
+class Contents(NamedTuple):
+    """What a stored record says of itself, and where in it the image lies."""
+
+    key: str
+    label: int
+    width: int
+    height: int
+    image_start: int
+    image_end: int
+
+
+def decode(data: bytes, start: int, end: int) -> Contents | None:
+    """Parse the Example at `data[start:end]`. Return None if it is not one of shardkit's."""
+    try:
+        size, at = read_varint(data, start + 1)
+        for skipped in (b"", _IMAGE_NAME, b"", b""):  # the openings that `head_of` wrote
+            size, at = read_varint(data, at + len(skipped) + 1)
+        tail = data[at + size : end]
+        if data[start:at] != head_of(size, len(tail)):
+            return None
+        features = dict(_features(tail))
+        label, width, height = (
+            _values(features[f"image/{name}"], "int", "")[0]
+            for name in ("class/label", "width", "height")
+        )
+        return Contents(features["image/filename"][0].decode(), label, width, height, at, at + size)
+    except (ValueError, KeyError, IndexError):
+        return None
+
+
+def _features(tail: bytes) -> Iterator[tuple[str, list[bytes]]]:
+    for entry in message_fields(tail):
+        name, feature = message_fields(entry)
+        (listed,) = message_fields(feature)
+        yield name.decode(), list(message_fields(listed))
 
 
 def _values(fields: list[bytes], kind: str, float_code: str) -> list[Any]:

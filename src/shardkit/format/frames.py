@@ -11,7 +11,7 @@ from typing import NamedTuple
 from google_crc32c import extend
 from google_crc32c import value as crc32c
 
-from shardkit.format.example import head_of
+from shardkit.format.example import Contents, decode, head_of
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -48,6 +48,11 @@ def enclose(images: Sequence[bytes], tails: Sequence[bytes], crc: int) -> Framed
     pieces = list(chain.from_iterable(zip(openings, images, tails, footers, strict=True)))
     crcs = list(accumulate(pieces, extend, initial=crc))
     return Framed(b"".join(pieces), list(map(len, openings)), crcs[4::4])
+
+
+def contents_of(frame: bytes) -> Contents | None:
+    """Parse a frame whose checksums match. The image is `frame[image_start:image_end]`."""
+    return decode(frame, HEADER_BYTES, len(frame) - FOOTER_BYTES)
 
 
 @lru_cache(maxsize=32_768)  # small images, where this would cost most, repeat their sizes
