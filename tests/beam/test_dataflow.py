@@ -1,13 +1,16 @@
 """Dataflow, as far as it can be had without Google: Beam's own client against loopback servers."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
 import sys
 import threading
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
+from string import Template
 from unittest.mock import Mock
 
 import apache_beam as beam
@@ -19,12 +22,12 @@ from uv import find_uv_bin
 
 import shardkit
 from shardkit.beam import PackRows
-from shardkit.commit.job import Job
 from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, steps, watch
-from shardkit.engines.beam.wheel import worker_requirements
+from shardkit.engines.beam.wheel import build_wheel, worker_requirements
 from shardkit.planning import recorded_options
 from shardkit.progress import Progress
+from shardkit.stages.job import Job
 from tests.beam.alike import OPTIONS, assert_alike, files_in, temporary
 from tests.beam.dataflow_service import DataflowService, run_graph, run_graph_with
 from tests.support.sources import jpeg, snapshot
@@ -269,3 +272,53 @@ def test_the_launcher_refuses_options_that_it_sets_itself(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--source=in", "--dest=out", '--options={"progress": false}'])
     assert "cannot set progress" in capsys.readouterr().err
+
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def printed_for_docker(what, capsys):
+    runpy.run_path(str(PIPELINES / "image.py"))["main"]([what])
+    return capsys.readouterr().out.strip()
+
+
+def test_the_documented_build_takes_every_version_from_this_environment(capsys):
+    manual = (PIPELINES.parent / "docs/dataflow.md").read_text()
+    assert "docker build -f pipelines/Dockerfile $(python pipelines/image.py build-args)" in manual
+    given = dict(re.findall(r"--build-arg (\w+)=(\S+)", printed_for_docker("build-args", capsys)))
+    dockerfile = (PIPELINES / "Dockerfile").read_text().replace("\\\n", "")
+    assert set(re.findall(r"(?m)^ARG (\w+)$", dockerfile)) == set(given)  # so none has a default
+    assert re.findall(r"(?m)^ARG (\w+)=", dockerfile) == ["IMAGE"]
+    bases = re.findall(r"(?m)^FROM (\S+)", Template(dockerfile).safe_substitute(given))
+    assert bases[0] == f"apache/beam_python{PYTHON}_sdk:{beam.__version__}"
+    assert bases[-1] == f"python:{PYTHON}-slim"
+    [install] = re.findall(r"(?m)^RUN (.*)", dockerfile)
+    shell = ["sh", "-c", f'pip() {{ printf "%s\\n" "$@"; }}; {install}']
+    words = subprocess.check_output(shell, env=os.environ | given, text=True).split()
+    names = ("apache-beam", "pillow", "simplejpeg", "pillow-heif")
+    assert {word for word in words if "==" in word} == {f"{n}=={version(n)}" for n in names}
+
+
+def test_an_image_whose_name_shows_other_versions_is_refused_before_submitting(service, capsys):
+    image = f"example.test/shardkit:{printed_for_docker('tag', capsys)}"
+    for other, message in [
+        (image.replace(f"python{PYTHON}", "python3.9"), f"Python 3.9, not {PYTHON}"),
+        (image.replace(beam.__version__, "2.1.0"), f"Beam 2.1.0, not {beam.__version__}"),
+        (image.replace(shardkit.__version__, "0.1"), f"shardkit 0.1, not {shardkit.__version__}"),
+        (f"apache/beam_python{PYTHON}_sdk:2.1.0", f"Beam 2.1.0, not {beam.__version__}"),
+    ]:
+        with pytest.raises(shardkit.UsageError, match=re.escape(f"{other} has {message}.")):
+            submit(service, f"--sdk_container_image={other}", wait=False)
+    assert service.jobs == []
+    assert submit(service, f"--sdk_container_image={image}", wait=False).status == "submitted"
+
+
+def test_the_workers_wheel_holds_nothing_compiled(tmp_path, monkeypatch):
+    names = ["__init__.py", "pixels/kernel.c", "pixels/kernel.so", "__pycache__/a.pyc"]
+    for path in (tmp_path / "shardkit" / name for name in names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    monkeypatch.setattr(shardkit, "__file__", str(tmp_path / "shardkit/__init__.py"))
+    with zipfile.ZipFile(build_wheel(tmp_path)) as wheel:
+        held = [name for name in wheel.namelist() if ".dist-info/" not in name]
+    assert held == ["shardkit/__init__.py", "shardkit/pixels/kernel.c"]

@@ -1,24 +1,39 @@
-"""What Dataflow needs beyond the pipeline: remote paths, options, a copy of shardkit, patience."""
+"""What a pack on Dataflow needs besides its pipeline.
+
+Workers take minutes to start and are billed, so whatever is sure to fail there is refused here:
+a local path, a missing flag, an image of other versions. The rest fills in Beam's options, gets
+shardkit to the workers, and waits for the job's end.
+"""
 
 from __future__ import annotations
 
 import os
+import re
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import apache_beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, SetupOptions, WorkerOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from apache_beam.runners.runner import PipelineState
 
-from shardkit.commit.job import Job
+import shardkit
 from shardkit.engines.beam.reports import error_in
 from shardkit.engines.beam.wheel import build_wheel
 from shardkit.errors import ShardkitError, UsageError, import_extra
 from shardkit.options import flag
+from shardkit.stages.job import Job
 from shardkit.storage import is_remote
 
 POLL_SECONDS = 5.0
+
+# Image names that say what is inside: those with `image_tag`, and Beam's own.
+_VERSIONED_IMAGES = (
+    r":shardkit(?P<shardkit>[\w.]+)-python(?P<Python>3\.\d+)-beam(?P<Beam>[\w.]+)",
+    r"\bapache/beam_python(?P<Python>3\.\d+)_sdk:(?P<Beam>\d+\.\d+\.\d+)",
+)
 
 
 def is_dataflow(runner: Any) -> bool:
@@ -57,12 +72,37 @@ def fill_options(options: Any, job: Job, folder: str) -> None:
 
 def ship(pipeline: Any) -> None:
     """Have workers install this copy of shardkit, unless they get an image or another copy."""
-    if pipeline.options.view_as(WorkerOptions).sdk_container_image:
+    if image := pipeline.options.view_as(WorkerOptions).sdk_container_image:
+        _refuse_other_versions(image)
         return
     setup = pipeline.options.view_as(SetupOptions)
     given = setup.extra_packages or []
     if not any(os.path.basename(path).startswith("shardkit-") for path in given):
         setup.extra_packages = [*given, str(build_wheel(Path(pipeline.local_tempdir)))]
+
+
+def submitting_versions() -> dict[str, str]:
+    """Return the versions that a worker must share with this process to run its pipeline."""
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return {"shardkit": shardkit.__version__, "Python": python, "Beam": apache_beam.__version__}
+
+
+def image_tag() -> str:
+    """Return a tag such as shardkit1.0.0-python3.11-beam2.78.0."""
+    return "-".join(name.lower() + version for name, version in submitting_versions().items())
+
+
+def _refuse_other_versions(image: str) -> None:
+    """Go by the image's name alone. No registry is asked, so any other name passes."""
+    ours = submitting_versions()
+    for pattern in _VERSIONED_IMAGES:
+        theirs = match.groupdict() if (match := re.search(pattern, image)) else {}
+        if wrong := [f"{n} {theirs[n]}, not {ours[n]}" for n in theirs if theirs[n] != ours[n]]:
+            raise UsageError(
+                f"By its name, the image {image} has {'; '.join(wrong)}. Workers need the versions "
+                "that submit the job. Build the image again from this environment, as "
+                "docs/dataflow.md shows, or leave out --sdk_container_image."
+            )
 
 
 def job_url(options: Any, result: Any) -> str:

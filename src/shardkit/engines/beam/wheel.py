@@ -1,4 +1,8 @@
-"""This copy of shardkit as a wheel for workers, made with no build tool and no network."""
+"""This copy of shardkit as a wheel for workers, made with no build tool and no network.
+
+It is pure Python, since the workers' platform need not be this machine's. The compiled decoding
+kernel is therefore left out, which costs nothing: only the training loader uses it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,8 @@ import base64
 import hashlib
 import re
 import zipfile
-from importlib.metadata import requires
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 
 import shardkit
@@ -18,13 +23,20 @@ _FOR_PEOPLE = {"click", "jinja2", "matplotlib", "rich"}  # workers draw and prin
 _TAGS = "Wheel-Version: 1.0\nGenerator: shardkit\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def worker_requirements() -> list[str]:
-    """Return what packing needs. The codecs are pinned, since they decide converted bytes."""
+def codec_pins() -> list[str]:
+    """Return requirements that make a worker convert images to the same bytes as this machine."""
     pinned = images.codec_versions()
+    with suppress(PackageNotFoundError):
+        pinned["pillow-heif"] = version("pillow-heif")
+    return [f"{name}=={number}" for name, number in pinned.items()]
+
+
+def worker_requirements() -> list[str]:
+    """Return what packing needs."""
     needed = [line for line in requires("shardkit") or () if "extra ==" not in line]
-    left_out = _FOR_PEOPLE | pinned.keys()
+    left_out = _FOR_PEOPLE | images.codec_versions().keys()
     others = [line for line in needed if re.split(r"[^\w.-]", line)[0].lower() not in left_out]
-    return others + [f"{name}=={version}" for name, version in pinned.items()]
+    return others + codec_pins()
 
 
 def build_wheel(folder: Path) -> Path:
@@ -32,7 +44,7 @@ def build_wheel(folder: Path) -> Path:
     files = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for path in sorted(package.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.relative_to(package).parts
+        if path.is_file() and path.suffix != ".so" and path.parent.name != "__pycache__"
     }
     metadata = ["Metadata-Version: 2.1", "Name: shardkit", f"Version: {shardkit.__version__}"]
     metadata += [f"Requires-Dist: {line}" for line in worker_requirements()]
