@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from shardkit.commit.work_files import unique
 from shardkit.errors import StorageError, UsageError
 from shardkit.format import layout, tfds
 from shardkit.format.manifest import Manifest
@@ -46,7 +50,7 @@ def check_apart(path: str, store: Store, manifest: Manifest) -> None:
 
 
 def write_output(path: str, pieces: Iterable[bytes], access: Access) -> None:
-    """Write the file, over any earlier one."""
+    """Write the whole file. If that fails, an earlier file of this name stays as it was."""
     if is_remote(path):
         store, name = open_file(path, access)
         if found := store.stat(name):
@@ -56,10 +60,41 @@ def write_output(path: str, pieces: Iterable[bytes], access: Access) -> None:
         return
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "wb") as file:
-            file.writelines(pieces)
+        if _is_replaceable(path):
+            _replace(os.path.realpath(path), pieces)
+        else:
+            with open(path, "wb") as file:
+                file.writelines(pieces)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _is_replaceable(path: str) -> bool:
+    """A pipe or a device is not. Nor is a file whose permissions, or whose folder's, forbid it."""
+    if not os.path.exists(path):
+        return True
+    folder = os.path.dirname(os.path.realpath(path))
+    return os.path.isfile(path) and os.access(path, os.W_OK) and os.access(folder, os.W_OK)
+
+
+def _replace(path: str, pieces: Iterable[bytes]) -> None:
+    temporary = os.path.join(os.path.dirname(path), f".shardkit-{unique()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            with suppress(OSError):  # there is no earlier file, or no modes on this file system
+                shutil.copymode(path, temporary)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())  # some file systems report a full disk only now
+        try:
+            os.replace(temporary, path)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            shutil.copyfile(temporary, path)  # a single file, mounted into a container
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
 
 
 def _resolved(path: str) -> str:
