@@ -1,10 +1,16 @@
-"""A commit's key table made again from its shards, skipped.jsonl and the source's listing."""
+"""A commit's key table made again from its shards, skipped.jsonl, other key tables and the source.
+
+The hard part is the `version` of each source file, by which an append knows that the file is
+unchanged. Today's version may be written only with proof that the file is still the one that was
+packed. The cheap proof is that the whole table comes out with the checksum in the manifest. Failing
+that, each file is read and compared with its record.
+"""
 
 from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +20,20 @@ import pyarrow.compute as pc
 from shardkit.commit.derived import left_out
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format import keys, layout
-from shardkit.format.manifest import KeyTable, Manifest
-from shardkit.format.meta import PREFIX
+from shardkit.format.manifest import Commit, KeyTable, Manifest
+from shardkit.reading.key_tables import commit_keys
 from shardkit.reading.shards import Shards
 from shardkit.storage import Store
+from shardkit.storage.threads import map_ahead
+from shardkit.text import counted
 from shardkit.upkeep.origins import Origin
 from shardkit.upkeep.workshop import Prevented, Workshop
 from shardkit.writing.sinks import write_key_table
+
+Rows = dict[tuple[str, str], dict[str, Any]]
+"""Rows of a key table, by key and split."""
+
+_THREADS = 4
 
 
 def rebuild_keys(
@@ -28,44 +41,62 @@ def rebuild_keys(
 ) -> KeyTable:
     """Install the table, whose checksum the caller must record if it is a new one.
 
-    The sizes and versions that the source's files have today are kept only if the manifest's
-    checksum proves that they are those of the pack. `damaged` names the tables not to be read.
+    `damaged` names the key tables that must not be read.
     """
     store, commit = workshop.store, origin.commit
     then = manifest.at(commit.version)
     name, schema = layout.keys_name(commit.version), keys.schema(then.meta)
+    sound = [c for c in manifest.commits if layout.keys_name(c.version) not in damaged]
     try:
-        packed = pa.concat_tables(_packed(store, then, origin, schema))
+        shards = dict(_shard_rows(store, then, origin, schema))
     except DamagedDataset as error:
         raise Prevented(
             "it is made from its commit's shards and indexes, one of which is damaged"
         ) from error
-    skipped = _left_out(store, manifest, damaged)
-    table = pa.concat_tables([packed, _skipped_rows(skipped, packed, origin, schema)])
-    table = table.sort_by([("key", "ascending"), ("split", "ascending")])
+    packed = pa.concat_tables(shards.values())
+    skipped = _described(_skipped_only_here(store, manifest, sound), packed, origin)
 
-    def drafted(table: pa.Table) -> tuple[str, KeyTable]:
-        draft, size = workshop.new_name(), keys.ROWS_PER_GROUP
+    def staged(packed: pa.Table, skipped: Rows) -> tuple[str, KeyTable]:
+        table = pa.concat_tables([packed, pa.Table.from_pylist(list(skipped.values()), schema)])
+        table = table.sort_by([("key", "ascending"), ("split", "ascending")])
+        file, size = workshop.new_name(), keys.ROWS_PER_GROUP
         groups = (table.slice(at, size) for at in range(0, len(table), size))
-        return draft, write_key_table(store, draft, schema, groups)
+        return file, write_key_table(store, file, schema, groups)
 
-    draft, checksum = drafted(table)
-    if checksum != commit.keys:
-        at = schema.get_field_index("version")
-        draft, checksum = drafted(table.set_column(at, "version", pa.repeat(0, len(table))))
-        lost = ["the versions of the source's files, so an append compares their content"]
-        if commit.kind == "dataset":
-            lost.append("the records' places in the source, which a repair of its shards needs")
-        if commit.options.get("exclude"):
-            lost.append("exclusions of keys that the source did not have, so give --exclude again")
-        workshop.warnings.append(f"{name} finds every record again. It lost {'; '.join(lost)}.")
-    workshop.install(draft, name)
+    for shared in _skipped_elsewhere_too(store, sound, commit, packed):
+        file, checksum = staged(packed, shared | skipped)
+        if checksum == commit.keys:
+            break
+    else:
+        proven = map_ahead(
+            lambda place: _with_proven_versions(store, then, place, shards[place], origin),
+            shards,
+            threads=_THREADS,
+        )
+        packed = pa.concat_tables(proven)
+        file, checksum = staged(packed, {at: row | {"version": 0} for at, row in skipped.items()})
+        if lost := _losses(commit, packed):
+            workshop.warnings.append(f"{name} finds every record again. It lost {'; '.join(lost)}.")
+    workshop.install(file, name)
     return checksum
 
 
-def _packed(
+def _losses(commit: Commit, packed: pa.Table) -> list[str]:
+    lost = []
+    if unproven := pc.sum(pc.equal(packed["version"], 0)).as_py():
+        files = counted(unproven, "source file")
+        lost.append(f"the versions of {files}, so an append compares their content")
+    if commit.kind == "dataset":
+        lost.append("the records' places in the source, which a repair of its shards needs")
+    if commit.options.get("exclude"):
+        lost.append("exclusions of keys that the source did not have, so give --exclude again")
+    return lost
+
+
+def _shard_rows(
     store: Store, manifest: Manifest, origin: Origin, schema: pa.Schema
-) -> Iterator[pa.Table]:
+) -> Iterator[tuple[tuple[str, int], pa.Table]]:
+    """Yield each shard's place and rows, with the sizes and versions that the files have today."""
     # JSON is wanted as the text that was stored.
     as_text = {name: "string" if kind == "json" else kind for name, kind in manifest.meta.items()}
     for split in manifest.splits:
@@ -81,14 +112,23 @@ def _packed(
                 blocks = shards.read(shards.load_index(number).blocks(shards.block_bytes))
                 records = (record for block in blocks for record in block)
                 for row, record in zip(rows, records, strict=True):
-                    row.update({PREFIX + name: value for name, value in record.meta.items()})
-            yield pa.Table.from_pylist(rows, schema)
+                    row.update({keys.META_PREFIX + n: value for n, value in record.meta.items()})
+            yield (split, number), pa.Table.from_pylist(rows, schema)
 
 
-def _left_out(store: Store, manifest: Manifest, damaged: Collection[str]) -> list[dict[str, Any]]:
+def _with_proven_versions(
+    store: Store, manifest: Manifest, place: tuple[str, int], rows: pa.Table, origin: Origin
+) -> pa.Table:
+    """Set the version to 0, for unknown, where the file no longer gives the stored image."""
+    index = Shards(store, manifest, place[0]).table(place[1], ["content_hash", "note"])
+    versions = pc.if_else(pa.array(origin.still_gives(rows, index)), rows["version"], 0)
+    return rows.set_column(rows.schema.get_field_index("version"), "version", versions)
+
+
+def _skipped_only_here(store: Store, manifest: Manifest, sound: Collection[Commit]) -> Rows:
     """Return the lines of skipped.jsonl that no sound key table accounts for."""
     if not (expected := manifest.commits[-1].left_out):
-        return []
+        return {}
     fields = ("key", "split", "reason", "detail")
     try:
         lines = map(json.loads, store.read(layout.SKIPPED).splitlines())
@@ -101,25 +141,55 @@ def _left_out(store: Store, manifest: Manifest, damaged: Collection[str]) -> lis
             f"{layout.SKIPPED}, the only other list of what was left out, is damaged too. Restore "
             "one of the two from a copy"
         )
-    sound = {name: table for name, table in manifest.key_tables.items() if name not in damaged}
-    known = left_out(store, sound)
-    return [row for row in rows if (row["key"], row["split"]) not in known]
+    # The reason counts too: this commit may have excluded what an earlier one only skipped.
+    known = left_out(store, {layout.keys_name(c.version): c.keys for c in sound})
+    return {_id(r): r for r in rows if known.get(_id(r)) != (r["reason"], r["detail"])}
 
 
-def _skipped_rows(
-    rows: list[dict[str, Any]], packed: pa.Table, origin: Origin, schema: pa.Schema
-) -> pa.Table:
-    """Such a row's label serves only to notice a changed source, so its neighbours' will do."""
+def _skipped_elsewhere_too(
+    store: Store, sound: Collection[Commit], commit: Commit, packed: pa.Table
+) -> Iterator[Rows]:
+    """Yield guesses at which skipped rows of other tables this one had too. A checksum decides.
+
+    An append tries again the files that were skipped before, so a file that fails each time has the
+    same row in the table of every commit that saw it.
+    """
+    yield {}
+    same_root = [other for other in sound if other.root == commit.root]
+    earlier = [other for other in same_root if other.version < commit.version]
+    later = [other for other in same_root if other.version > commit.version]
+    for neighbour in earlier[-1:] + later[:1]:
+        rows: Rows = {}
+        for group in commit_keys(store, neighbour):
+            failed = pc.not_equal(group["reason"], keys.EXCLUDED)  # null for a packed image
+            rows.update((_id(row), row) for row in group.filter(failed).to_pylist())
+        mended = pc.is_in(packed["key"], pa.array([key for key, _ in rows], pa.large_string()))
+        for row in packed.filter(mended).to_pylist():
+            rows.pop(_id(row), None)
+        if rows:
+            yield rows
+
+
+def _described(skipped: Rows, packed: pa.Table, origin: Origin) -> Rows:
+    """Add what skipped.jsonl does not say: each file's size and version today, and a label.
+
+    The label serves only to notice a changed source, so that of the folder's other images will do.
+    """
     labels = defaultdict(list)
-    if rows:
+    if skipped:
         folders = pc.replace_substring_regex(packed["key"], "[^/]*$", "", max_replacements=1)
         pairs = pa.table({"folder": folders, "label": packed["label"]})
         distinct = pairs.group_by(["folder", "label"], use_threads=False).aggregate([])
         for pair in distinct.to_pylist():
             labels[pair["folder"]].append(pair["label"])
-    for row, stat in zip(rows, origin.stats([row["key"] for row in rows]), strict=True):
+    stats = origin.stats([key for key, _ in skipped])
+    for row, stat in zip(skipped.values(), stats, strict=True):
         near = labels[row["key"][: row["key"].rfind("/") + 1]]
         size, version = stat or (-1, 0)
         row.update(path=row["key"], label=near[0] if len(near) == 1 else -1)
         row.update(size=size, version=version)
-    return pa.Table.from_pylist(rows, schema)
+    return skipped
+
+
+def _id(row: Mapping[str, Any]) -> tuple[str, str]:
+    return row["key"], row["split"]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xxhash import xxh3_128_digest
 
 from shardkit import images
 from shardkit.errors import ShardkitError
@@ -72,6 +74,20 @@ class Origin:
                     yield images.judge(file, rules) if isinstance(file, bytes) else file
         except ShardkitError as error:
             raise Prevented(f"the source cannot be read: {error}".rstrip(".")) from error
+
+    def still_gives(self, rows: pa.Table, index: pa.Table) -> list[bool]:
+        """Say for each row whether its file, at the row's version, gives the image in `index`."""
+        same, rules = [False] * len(rows), settings.image_rules(self.commit.options)
+        there = np.flatnonzero(rows["version"].to_numpy())
+        digests, notes = (index[name].to_pylist() for name in ("content_hash", "note"))
+        files = fetch_rows(self.root, self.access, columns.slices(rows.take(there)))
+        with suppress(ShardkitError), closing(files):  # what cannot be read stays unproven
+            for row, file in zip(there.tolist(), files, strict=False):
+                if isinstance(file, bytes) and notes[row]:
+                    verdict = images.judge(file, rules)
+                    file = verdict.data if isinstance(verdict, images.Accepted) else b""
+                same[row] = isinstance(file, bytes) and xxh3_128_digest(file) == digests[row]
+        return same
 
     def stats(self, keys: Sequence[str]) -> list[Stat | None]:
         """Return the size and version of each key's file: None for all that cannot be had."""
