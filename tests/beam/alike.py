@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tests.support import inline
 from tests.support.sources import snapshot
 
 OPTIONS = {"num_shards": "train=6,val=2", "seed": 3}
@@ -14,8 +15,7 @@ def files_in(gcs, prefix):
 
 
 def temporary(files):
-    lasting = (".shardkit/claims/", ".shardkit/decisions/", ".shardkit/lock")
-    return [name for name in files if name.startswith(".shardkit") and not name.startswith(lasting)]
+    return inline.work_files(files)
 
 
 def comparable(summary):

@@ -198,6 +198,29 @@ def test_a_task_that_runs_twice_at_once_yields_one_shard(source, place):
     assert stages.commit(run).packed == stages.commit(run).packed == 4
 
 
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("append", [False, True], ids=["pack", "append"])
+def test_a_move_that_copied_and_did_not_delete_is_finished(source, place, append, restart):
+    write_tree(source, class_names(4))
+    if append:
+        inline.pack(source, place.url)
+        write_tree(source, ["elk/new.jpg"])
+
+    def copy_and_die(store, pairs, **_):
+        for old, new in pairs:
+            store.create(new, store.read(old))
+        store.delete([old])  # and one copy is not even whole any more
+        store.create(old, b"cut")
+        raise Killed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(type(place.store), "move", copy_and_die)
+        inline.pack(source, place.url, append=append)
+    inline.pack(source, place.url, append=append, restart=restart)
+    assert (len(place.records()), inline.work_files(place.files())) == (4 + append, [])
+    assert shardkit.verify(place.url).ok
+
+
 def test_a_shard_lost_before_the_commit_is_written_again(source, dest):
     write_tree(source, class_names(4))
     run = inline.planned(source, dest, **OPTIONS)

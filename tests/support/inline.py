@@ -40,7 +40,7 @@ def skipped(dest):
 
 def work_files(names):
     """Return the names under .shardkit/ that a finished run should not leave."""
-    lasting = (".shardkit/lock", ".shardkit/claims/", ".shardkit/decisions/")
+    lasting = tuple(f".shardkit/{n}" for n in ("lock", "claims/", "decisions/", "manifest-copy"))
     return [n for n in names if n.startswith(".shardkit/") and not n.startswith(lasting)]
 
 

@@ -231,7 +231,21 @@ def test_a_repair_killed_at_any_write_harms_nothing_and_can_be_run_again(packed,
         assert hurt <= {SHARD, INDEX, IDX, "features.json"}
         assert shardkit.repair(packed).ok
         assert (contents(packed), work_files(snapshot(packed))) == (expected, [])
-    assert allowed == 10
+    assert allowed == 11
+
+
+def test_a_repair_killed_between_a_moves_copy_and_its_delete_can_be_run_again(packed):
+    def copy_and_die(store, pairs, **_):
+        shutil.copy(*map(store.locate, pairs[0]))
+        raise Killed
+
+    before = snapshot(packed)
+    remove(packed, SHARD, INDEX)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(LocalStore, "move", copy_and_die)
+        shardkit.repair(packed)
+    assert shardkit.repair(packed).repaired == [INDEX]
+    assert snapshot(packed) == before
 
 
 def test_a_key_table_rebuilt_without_the_source_serves_get_append_and_repair(
@@ -259,6 +273,46 @@ def test_a_rebuilt_key_table_does_not_vouch_for_a_file_that_changed(packed, sour
     assert shardkit.repair(packed).ok
     with pytest.raises(shardkit.ShardkitError, match=r"train/cat/0\.jpg"):
         pack(source, packed, append=True)
+
+
+@pytest.mark.parametrize("name", [KEYS, "keys/00002.parquet"])
+def test_a_key_table_comes_back_exactly_though_two_commits_skipped_one_file(packed, source, name):
+    write_tree(source, {"train/elk/new.jpg": jpeg(), "train/elk/void.jpg": b""})
+    if name == KEYS:
+        (source / "train/elk/void.jpg").unlink()
+    pack(source, packed, append=True)
+    before = snapshot(packed)
+    remove(packed, name)
+    result = shardkit.repair(packed)
+    assert (result.ok, result.warnings, snapshot(packed)) == (True, [], before)
+
+
+def test_a_key_table_that_comes_out_otherwise_keeps_the_versions_of_unchanged_files(packed, source):
+    def versions():
+        rows = pq.read_table(packed / KEYS).to_pylist()
+        return {row["key"]: row["version"] for row in rows if row["shard"] is not None}
+
+    write_tree(source, ["train/dog/empty.jpg"])  # mended, so no file says why it was skipped
+    pack(source, packed, append=True)
+    flip_bit(source / "train/cat/0.jpg", 30)
+    expected = {**versions(), "train/cat/0.jpg": 0}
+    remove(packed, KEYS)
+    (warning,) = shardkit.repair(packed).warnings
+    assert versions() == expected
+    assert "1 source file" in warning
+
+
+def test_a_rebuilt_key_table_keeps_the_exclusion_of_a_file_skipped_earlier(
+    packed, source, tmp_path
+):
+    write_tree(source, ["train/elk/new.jpg"])
+    (tmp_path / "drop.txt").write_text("train/dog/empty.jpg\n")
+    pack(source, packed, append=True, exclude=tmp_path / "drop.txt")
+    remove(packed, "keys/00002.parquet")
+    assert shardkit.repair(packed).ok
+    assert shardkit.verify(packed).ok
+    write_tree(source, ["train/dog/empty.jpg"])
+    assert pack(source, packed, append=True).packed == 0
 
 
 def test_what_was_left_out_is_never_forgotten(packed):

@@ -36,7 +36,7 @@ from shardkit.errors import Conflict, DamagedDataset, NotFound, StorageError
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.reading.cache import Cache
-from shardkit.reading.manifests import find_manifest, load_manifest
+from shardkit.reading.manifests import MANIFEST_COPY, find_manifest, load_manifest
 from shardkit.storage import Store
 from shardkit.storage.base import WORK
 
@@ -60,8 +60,8 @@ class Claim(NamedTuple):
     """The latest claim on a commit. While the commit is UNCLAIMED, `plan` is empty."""
 
     state: State
-    plan: str = ""
-    number: int = -1  # claims on one commit count from 0
+    plan: str
+    number: int  # claims on one commit count from 0
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,8 @@ class CommitProtocol:
     # Questions. None of them changes anything in storage.
 
     def claim_on(self, version: int) -> Claim:
-        # A claim is followed by another only after its plan was aborted, so the last one counts.
-        number = max(work_files.claim_numbers(self.store, version), default=None)
-        if number is None:
-            return Claim(State.UNCLAIMED)
-        name = work_files.claim_name(version, number)
-        plan = self._parse(name, self.store.read(name), work_files.decode_claim)
-        return Claim(self.state_of(plan), plan, number)
+        plan, number = self._last_claim(version)
+        return Claim(self.state_of(plan) if plan else State.UNCLAIMED, plan, number)
 
     def state_of(self, plan: str) -> State:
         """Return the state of a plan that has made its claim."""
@@ -98,6 +93,12 @@ class CommitProtocol:
     def has_decision(self, plan: str) -> bool:
         """Say whether the plan is past WRITING. It costs one read, so every task can ask."""
         return self._decision(plan) is not None
+
+    def decided_plan(self, version: int) -> str | None:
+        """Return the plan that was to become this commit. It needs no manifest to tell."""
+        plan, _ = self._last_claim(version)
+        decision = self._decision(plan) if plan else None
+        return None if decision is None or _is_abort(decision) else plan
 
     def abort_reason(self, plan: str) -> dict[str, Any]:
         """Return the `reason` that the winning call of `abort` gave, if any."""
@@ -177,7 +178,7 @@ class CommitProtocol:
             try:
                 if not (pending := pending or self.pending_commit(plan)):
                     raise NotFound(f"The work in {self.store.locate(folder_of(plan))} is gone.")
-                self.store.move(pending.moves)
+                self.store.move(pending.moves, checksums=pending.checksums())
                 manifest = self._change_manifest(lambda base: self._with_commit(base, pending))
             except StorageError:
                 # No matter, if another run has published it and deleted the work under us.
@@ -204,7 +205,7 @@ class CommitProtocol:
     # PUBLISHED
 
     def clear_up(self, manifest: Manifest) -> Manifest:
-        """Write the derived files, then delete the work of published commits.
+        """Write the derived files and the manifest's copy, then delete the published work.
 
         The work goes last, so while any is left, the next run knows to do all of this again.
         Returns the newest manifest that it saw.
@@ -220,10 +221,22 @@ class CommitProtocol:
             except NotFound:  # another run's clear_up deleted our temporary files
                 if (failures := failures + 1) == _TRIES:
                     raise
-            manifest = load_manifest(self.store)
+            manifest = self.keep_copy()
         for folder in work_files.folders_up_to(self.store, written):
             self.store.delete_tree(folder)
         return manifest
+
+    def keep_copy(self) -> Manifest:
+        """Bring the manifest's copy up to date, and return the manifest."""
+
+        def updated(stored: bytes | None) -> tuple[bytes | None, Manifest]:
+            # Read after the copy, so that a slow run cannot put an older manifest over a newer.
+            manifest = load_manifest(self.store)
+            # If someone has put an old backup in the manifest's place, the copy is the way back.
+            copy = _sound(stored)
+            return stored if copy and copy.is_later_than(manifest) else manifest.encode(), manifest
+
+        return self._swap(MANIFEST_COPY, updated)
 
     # What a repair does to the manifest
 
@@ -237,6 +250,12 @@ class CommitProtocol:
 
         self._change_manifest(checked)
 
+    def restore(self, manifest: Manifest, last: PendingCommit | None) -> None:
+        """Replace a lost or damaged manifest. Its `last` commit may still have files to move."""
+        if last:
+            self.store.move(last.moves, checksums=last.checksums())
+        self._swap(MANIFEST, lambda stored: (stored if _sound(stored) else manifest.encode(), None))
+
     # The two kinds of write that all of this rests on
 
     def write_once(self, name: str, data: bytes) -> bytes:
@@ -249,26 +268,44 @@ class CommitProtocol:
             return stored
         return data
 
-    def _change_manifest(self, change: Callable[[Manifest | None], Manifest]) -> Manifest:
-        """Compare and swap, since a commit and a repair may both be at it."""
+    def _swap(self, name: str, change: Callable[[bytes | None], tuple[bytes | None, T]]) -> T:
+        """Replace a file by what `change` makes of it, starting over if another run gets between.
+
+        `change` is given None for no file. It returns the new content, and a result to pass on.
+        """
         failures = 0
         while True:
             try:
-                data, token = self.store.read_versioned(MANIFEST)
-                old = Manifest.decode(data, self.store.locate(MANIFEST))
+                old, token = self.store.read_versioned(name)
             except NotFound:
                 old, token = None, 0
-            if (new := change(old)) == old:
-                return new
+            new, result = change(old)
             try:
-                if old:
-                    self.store.replace(MANIFEST, new.encode(), token)
-                else:
-                    self.store.create(MANIFEST, new.encode())
-                return new
+                if new is not None and old is None:
+                    self.store.create(name, new)
+                elif new is not None and new != old:
+                    self.store.replace(name, new, token)
+                return result
             except Conflict:  # the next round also learns whether it was our own write that won
                 if (failures := failures + 1) == _TRIES:
                     raise
+
+    def _change_manifest(self, change: Callable[[Manifest | None], Manifest]) -> Manifest:
+        def changed(stored: bytes | None) -> tuple[bytes | None, Manifest]:
+            old = None if stored is None else Manifest.decode(stored, self.store.locate(MANIFEST))
+            new = change(old)
+            return stored if new == old else new.encode(), new
+
+        return self._swap(MANIFEST, changed)
+
+    # Reading and writing claims and decisions
+
+    def _last_claim(self, version: int) -> tuple[str, int]:
+        """A claim is followed by another only once its plan is aborted, so the last one counts."""
+        if (number := max(work_files.claim_numbers(self.store, version), default=-1)) < 0:
+            return "", number
+        name = work_files.claim_name(version, number)
+        return self._parse(name, self.store.read(name), work_files.decode_claim), number
 
     def _decision(self, plan: str) -> Decision | None:
         name = work_files.decision_name(plan)
@@ -286,7 +323,8 @@ class CommitProtocol:
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedDataset(
                 f"{self.store.locate(name)} is damaged. With no pack running, delete "
-                f"{self.store.locate(WORK)}, which holds only unfinished work, and run again."
+                f"{self.store.locate(WORK)}, which holds only unfinished work and a copy of the "
+                "manifest, and run again."
             ) from error
 
     def _load(self, name: str, decode: Callable[[bytes], T]) -> T | None:
@@ -295,6 +333,13 @@ class CommitProtocol:
 
 def _is_abort(decision: Decision) -> bool:
     return decision == _ABORT or isinstance(decision, dict)
+
+
+def _sound(data: bytes | None) -> Manifest | None:
+    try:
+        return None if data is None else Manifest.decode(data, MANIFEST)
+    except DamagedDataset:
+        return None
 
 
 def _includes(manifest: Manifest | None, plan: str) -> bool:

@@ -2,6 +2,7 @@
 
     claims/00002-000.json      the id of the plan that claimed commit 2; after an abort comes -001
     decisions/<plan>.json      a Decision
+    manifest-copy.json         for `repair`, should manifest.json be lost
     <plan>/                    the plan's work, deleted once it is published or aborted:
       plan.json                  a Plan
       keys.parquet, parts/       its rows: as a key table, and divided among its tasks
@@ -20,6 +21,7 @@ import secrets
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from shardkit.format.layout import keys_name
 from shardkit.format.manifest import (
     Checksum,
     Commit,
@@ -162,6 +164,15 @@ class PendingCommit:
     meta: dict[str, str]
     shards: dict[str, list[Shard]]
     moves: list[tuple[str, str]]  # from the work folder to the final name
+
+    def checksums(self) -> dict[str, Checksum]:
+        """Return the checksum of each file that `moves` moves, by its final name."""
+        result = {keys_name(self.commit.version): self.commit.keys.whole}
+        for split, shards in self.shards.items():
+            ours = (f"{split}-", f"index/{split}-")
+            names = [target for _, target in self.moves if target.startswith(ours)]
+            result.update(zip(names, (c for shard in shards for c in shard[1:]), strict=True))
+        return result
 
     def onto(self, base: Manifest | None) -> Manifest:
         base = base or Manifest(id=self.dataset)

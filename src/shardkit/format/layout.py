@@ -31,5 +31,10 @@ def idx_name(split: str, number: int) -> str:
     return f"index/{split}-{number:05d}.idx"
 
 
+def shard_files(split: str, number: int) -> tuple[str, str, str]:
+    """Return the names of a shard, its Parquet index and its text index."""
+    return shard_name(split, number), index_name(split, number), idx_name(split, number)
+
+
 def keys_name(version: int) -> str:
     return f"keys/{version:05d}.parquet"

@@ -82,6 +82,19 @@ class Manifest:
         """By name, oldest first."""
         return {layout.keys_name(commit.version): commit.keys for commit in self.commits}
 
+    def checksums(self) -> dict[str, Checksum]:
+        """Return the checksum of every key table, shard and index, by its name."""
+        result = {name: table.whole for name, table in self.key_tables.items()}
+        for split, shards in self.splits.items():
+            for number, shard in enumerate(shards):
+                result.update(zip(layout.shard_files(split, number), shard[1:], strict=True))
+        return result
+
+    def is_later_than(self, other: Manifest) -> bool:
+        """Say whether this has all the commits of `other`, and more."""
+        ours, theirs = ([commit.plan for commit in m.commits] for m in (self, other))
+        return len(ours) > len(theirs) and ours[: len(theirs)] == theirs
+
     def added(self, version: int, split: str) -> range:
         """Return the numbers of the shards that one commit added to a split."""
         before = sum(commit.shards.get(split, 0) for commit in self.commits[: version - 1])
@@ -131,10 +144,8 @@ class Manifest:
             return _parse(document)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             fault = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise DamagedDataset(
-                f"{where} is damaged or is no shardkit manifest ({fault}). Restore it from a "
-                "copy, or pack the source into a new folder."
-            ) from error
+            message = f"{where} is damaged or is no shardkit manifest ({fault})."
+            raise DamagedDataset(message) from error
 
 
 def seal(document: dict[str, Any]) -> bytes:

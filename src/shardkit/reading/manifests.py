@@ -1,24 +1,43 @@
-"""Finding a dataset's manifest."""
+"""Finding a dataset's manifest, and telling the user what to do when it is not there or damaged."""
 
 from __future__ import annotations
 
-from shardkit.errors import NotFound
+import re
+import shlex
+
+from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
-from shardkit.storage import Store
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, Store
+
+MANIFEST_COPY = f"{WORK}/manifest-copy.json"
+"""Written after each commit, for `repair` to restore. Release 1.0 neither writes nor updates it."""
+
+WITHOUT_A_COPY = (
+    f"Restore {MANIFEST} from a backup, or pack the source into a new folder. The shards that are "
+    "there can still be read as plain TFRecord files."
+)
+
+_SHARD = re.compile(r"[a-z][a-z0-9_]*-\d{5}\.tfrecord")
+_KEY_TABLE = re.compile(r"\d{5}\.parquet")
 
 
 def find_manifest(store: Store) -> Manifest | None:
-    """Return None where nothing has been committed."""
+    """Return None if there is no such file. `check_not_lost` tells whether there should be."""
     try:
         return Manifest.decode(store.read(MANIFEST), store.locate(MANIFEST))
     except NotFound:
         return None
+    except DamagedDataset as error:
+        raise DamagedDataset(f"{error} {_advice(store)}") from error.__cause__
 
 
 def load_manifest(store: Store) -> Manifest:
+    """Raises DamagedDataset if it is damaged or lost, and NotFound if there never was one."""
     if manifest := find_manifest(store):
+        return manifest
+    check_not_lost(store)
+    if manifest := find_manifest(store):  # published while we looked
         return manifest
     if store.children(WORK, 1):
         raise NotFound(
@@ -28,4 +47,52 @@ def load_manifest(store: Store) -> Manifest:
     raise NotFound(
         f"{store.url} is not a shardkit dataset: it has no {MANIFEST}. Give the folder that "
         "`shardkit pack` wrote."
+    )
+
+
+def check_not_lost(store: Store) -> None:
+    """Raise DamagedDataset if a folder that had no manifest holds the rest of a dataset."""
+    # A first commit moves its files in, writes the manifest, and then deletes its work. Looking in
+    # that order, we cannot take one that is under way for a loss.
+    if _has_dataset_files(store) and not _in_first_commit(store) and not store.stat(MANIFEST):
+        raise DamagedDataset(f"The dataset {store.url} has lost its {MANIFEST}. {_advice(store)}")
+
+
+def find_copy(store: Store) -> Manifest | None:
+    """Return the manifest's copy, unless it is missing or damaged. It may be out of date."""
+    try:
+        return Manifest.decode(store.read(MANIFEST_COPY), store.locate(MANIFEST_COPY))
+    except (NotFound, DamagedDataset):
+        return None
+
+
+def _advice(store: Store) -> str:
+    if find_copy(store) or _in_first_commit(store):
+        return (
+            f"Run `shardkit repair {shlex.quote(store.url)}`, which restores it from {WORK}/ "
+            "unless what is kept there is out of date."
+        )
+    if _has_dataset_files(store):
+        return (
+            f"It cannot be repaired, because {WORK}/ has no sound copy of it (release 1.0 kept "
+            f"none). {WITHOUT_A_COPY}"
+        )
+    return "No dataset lies beside it, so give another folder."
+
+
+def _has_dataset_files(store: Store) -> bool:
+    if any(map(_KEY_TABLE.fullmatch, store.children("keys", 16))):
+        return True
+    # Other programs name their shards as we do.
+    return bool(store.children(f"{WORK}/claims", 1)) and any(
+        map(_SHARD.fullmatch, store.children())
+    )
+
+
+def _in_first_commit(store: Store) -> bool:
+    """Say whether all that publishes commit 1 is still there: see `commit/work_files.py`."""
+    folders = (name[:-1] for name in store.children(WORK) if name.startswith("00001-"))
+    return any(
+        "plan.json" in names and any(name.startswith("outcome-") for name in names)
+        for names in (store.children(f"{WORK}/{folder}") for folder in folders)
     )

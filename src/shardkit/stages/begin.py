@@ -21,7 +21,7 @@ from shardkit.errors import (
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions, flag
 from shardkit.planning import recorded_options
-from shardkit.reading.manifests import find_manifest
+from shardkit.reading.manifests import check_not_lost, find_manifest
 from shardkit.sources import detect
 from shardkit.stages.job import Job, Run
 from shardkit.storage import WORK, is_remote, open_file, relative_to
@@ -122,6 +122,7 @@ def _refuse_foreign_files(job: Job) -> None:
     foreign = sorted(set(job.store.children("", 16)) - _HARMLESS)
     if not foreign:
         return
+    check_not_lost(job.store)
     # Shards come into place before the first manifest does.
     if CommitProtocol(job.store).claim_on(1).state not in (State.DECIDED, State.PUBLISHED):
         raise ShardkitError(

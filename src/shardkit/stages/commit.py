@@ -173,10 +173,8 @@ def _pending_commit(
         if built.shard.records:
             number = first + len(shards.setdefault(task.split, []))
             shards[task.split].append(built.shard)
-            namers = (layout.shard_name, layout.index_name, layout.idx_name)
-            moves += [
-                (stem + e, n(task.split, number)) for e, n in zip(SUFFIXES, namers, strict=True)
-            ]
+            attempt = (stem + suffix for suffix in SUFFIXES)
+            moves += zip(attempt, layout.shard_files(task.split, number), strict=True)
             if number != first + planned[task.split]:
                 renumbered[task.split, first + planned[task.split]] = number
         planned[task.split] += 1

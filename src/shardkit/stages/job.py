@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shardkit.commit.work_files import unique
 from shardkit.errors import UsageError
 from shardkit.options import PackOptions
-from shardkit.storage import Store, canonical, open_store
+from shardkit.storage import Access, Store, canonical, open_store
 
 if TYPE_CHECKING:
     from shardkit.sources.base import Source
@@ -26,6 +26,11 @@ class Job:
     dest: str
     options: PackOptions
     id: str = field(default_factory=unique)
+    # A field, so that it is pickled: that is how a process learns that it is a worker.
+    access: Access = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "access", self.options.access)
 
     @classmethod
     def of(
@@ -44,7 +49,7 @@ class Job:
 
     @property
     def store(self) -> Store:
-        return open_store(self.dest, self.options.access)
+        return open_store(self.dest, self.access)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from functools import partial
 import pyarrow as pa
 
 from shardkit.commit.derived import derived_files
-from shardkit.errors import UsageError
+from shardkit.commit.protocol import CommitProtocol
+from shardkit.errors import DamagedDataset, ShardkitError, StorageError, UsageError
 from shardkit.format import layout
-from shardkit.format.manifest import Checksum, Commit, KeyTable, Manifest, Shard
+from shardkit.format.manifest import Commit, KeyTable, Manifest, Shard
 from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
@@ -25,6 +26,7 @@ from shardkit.storage.threads import available_cores, map_ahead
 from shardkit.upkeep.checks import Problem, file_fault
 from shardkit.upkeep.index_repair import rebuild_idx, rebuild_index
 from shardkit.upkeep.key_repair import rebuild_keys
+from shardkit.upkeep.manifest_repair import restore_manifest
 from shardkit.upkeep.origins import Origin, Place, rows_of
 from shardkit.upkeep.shard_repair import ShardRepair
 from shardkit.upkeep.verification import examine
@@ -32,7 +34,6 @@ from shardkit.upkeep.workshop import Prevented, Workshop
 
 _ROWS_AT_ONCE = 4_000_000  # of the key table: about 1 GB
 _MOST_THREADS = 16
-_NAMERS = (layout.shard_name, layout.index_name, layout.idx_name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,15 +70,27 @@ def repair(
             "for a list, that of its images."
         )
     store = open_store(dest, access)
-    manifest, workshop = load_manifest(store), Workshop(store)
+    workshop = Workshop(store)
+    try:
+        manifest = load_manifest(store)
+    except DamagedDataset as damage:
+        workshop.warnings += restore_manifest(store, damage)
+        workshop.installed.append(layout.MANIFEST)
+        manifest = load_manifest(store)
     with reporting(progress) as display:
         found = examine(store, manifest, display, quick=quick)
         problems, warnings = found.problems, found.warnings
         try:
             if problems:
                 problems = _Repairer(workshop, manifest, problems, root, access).run(display)
-        finally:
+        except ShardkitError:  # not on Ctrl-C, which must not wait for storage
             workshop.clear()
+            raise
+        workshop.clear()
+    try:
+        CommitProtocol(store).keep_copy()
+    except StorageError as error:  # a sound dataset may be read-only
+        warnings.append(f"The copy of {layout.MANIFEST} was not brought up to date: {error}")
     remaining = {problem.file for problem in problems}
     return Repair(
         ok=not problems,
@@ -123,7 +136,7 @@ class _Repairer:
             (split, number)
             for split in commit.shards
             for number in self._manifest.added(commit.version, split)
-            if any(namer(split, number) in self._damaged for namer in _NAMERS)
+            if any(name in self._damaged for name in layout.shard_files(split, number))
         ]
 
     def _batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
@@ -158,7 +171,7 @@ class _Repairer:
         """Return the shard's entry, with the checksums that its indexes have now."""
         (split, number), workshop, origin = place, self._workshop, self._origin(commit)
         shards = self._splits[split]
-        name, index_name, idx_name = (namer(split, number) for namer in _NAMERS)
+        name, index_name, idx_name = layout.shard_files(split, number)
         entry, indexed = shards.entries[number], index_name not in self._damaged
         if name in self._damaged:
             index = shards.load_index(number) if indexed else None
@@ -212,7 +225,7 @@ class _Repairer:
     def _remaining(self) -> list[Problem]:
         """Read back what was installed: another repair may have cleared a draft away first."""
         manifest, remaining = load_manifest(self._store), []
-        checksums = dict(_checksums(manifest))
+        checksums = manifest.checksums()
         installed = set(self._workshop.installed)
         for name, problem in self._damaged.items():
             if name in installed:
@@ -227,14 +240,6 @@ class _Repairer:
                 problem = replace(problem, message=message)
             remaining.append(problem)
         return remaining
-
-
-def _checksums(manifest: Manifest) -> Iterator[tuple[str, Checksum]]:
-    for name, table in manifest.key_tables.items():
-        yield name, table.whole
-    for split, shards in manifest.splits.items():
-        for number, shard in enumerate(shards):
-            yield from zip((namer(split, number) for namer in _NAMERS), shard[1:], strict=True)
 
 
 def _with_shards(renewed: Mapping[Place, Shard], manifest: Manifest) -> Manifest:

@@ -6,9 +6,10 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
+from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.progress import Progress, reporting
-from shardkit.reading.manifests import load_manifest
+from shardkit.reading.manifests import find_copy, load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Location
 from shardkit.storage import Access, Store, open_store
@@ -20,7 +21,7 @@ from shardkit.upkeep.surroundings import derived_problems, is_settled, strays
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What `verify` found. `warnings` are about a commit in progress, which is no damage."""
+    """What `verify` found. `warnings` are about what is no damage, as a commit in progress."""
 
     ok: bool
     path: str
@@ -80,7 +81,7 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
         if (fault := file_fault(store, name, present.get(name), table.whole))
     ]
     problems += of_tables
-    warnings = []
+    warnings = _rollback_warning(store, manifest)
     settled = is_settled(store, manifest)
     derived = derived_problems(store, manifest, exact=not quick and not of_tables)
     if derived and settled and is_settled(store, manifest):
@@ -102,6 +103,18 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
         warnings=warnings,
         seconds=time.monotonic() - started,
     )
+
+
+def _rollback_warning(store: Store, manifest: Manifest) -> list[str]:
+    """Notice an old backup in the manifest's place, which makes later shards look like strays."""
+    copy = find_copy(store)
+    # The manifest is read again, since an append may have committed since we began.
+    if not (copy and copy.is_later_than(manifest) and copy.is_later_than(load_manifest(store))):
+        return []
+    return [
+        f"{MANIFEST} is of version {manifest.version}, but the dataset has had version "
+        f"{copy.version}. To get that back, delete {MANIFEST} and run `shardkit repair`."
+    ]
 
 
 def _unfinished(state: str) -> str:
