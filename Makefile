@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Workers and subprocesses start faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernel test sanitize lint wheel-check lock
+.PHONY: demo kernel test sanitize lint wheel-check conda-check lowest-check lock
 
 demo: .venv/runtime
 	$(BIN)/shardkit demo
@@ -30,6 +30,12 @@ lint: .venv/dev
 
 wheel-check: .venv/dev
 	bash .ci/check-install
+
+conda-check: .venv/dev
+	bash .ci/check-environment conda
+
+lowest-check: .venv/dev
+	bash .ci/check-environment lowest
 
 # Pins every dependency for all platforms and Python versions, by name and version alone.
 lock: .venv/dev

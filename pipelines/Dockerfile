@@ -20,7 +20,7 @@ ARG CODECS
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/
 
-COPY pyproject.toml README.md LICENSE /opt/shardkit/
+COPY pyproject.toml hatch_build.py README.md LICENSE /opt/shardkit/
 COPY src /opt/shardkit/src
 RUN pip install --no-cache-dir "/opt/shardkit[dataflow]" "apache-beam==${BEAM}" \
     $(echo "${CODECS}" | tr , " ") && pip check

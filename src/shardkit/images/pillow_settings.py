@@ -6,7 +6,6 @@ the threads that are inside share one set of changes, and the last to leave undo
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import threading
 import warnings
@@ -61,7 +60,9 @@ def _take_over() -> None:
 def _libtiff_error_hook() -> Callable[[int | None], int | None] | None:
     """Return the function that replaces libtiff's error handler, which writes to stderr."""
     # A Pillow built without libtiff, or with it linked in, does not offer the function.
-    with suppress(OSError, AttributeError):
+    with suppress(OSError, AttributeError, ImportError):
+        import ctypes  # Python can be built without it.
+
         hook = ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler
         hook.argtypes, hook.restype = [ctypes.c_void_p], ctypes.c_void_p
         return hook

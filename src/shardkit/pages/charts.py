@@ -199,7 +199,16 @@ def _finish(
     if len(names) > 1:
         labels = [_label(name) for name in names]
         columns = max(1, 44 // (max(map(len, labels)) + 6))
-        figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=1.2)
+        legend = figure.legend(
+            handles,
+            ["-"] * len(labels),
+            loc="outside upper center",
+            ncols=columns,
+            handlelength=1.2,
+        )
+        # Set afterwards, since matplotlib before 3.10 leaves out a label that begins with "_".
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(label)
     buffer = io.StringIO()
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(buffer, format="svg", metadata=blank)
