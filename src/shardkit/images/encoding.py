@@ -1,4 +1,8 @@
-"""Turn decoded pixels into the baseline JPEG that is stored."""
+"""Turn decoded pixels into the baseline JPEG that is stored: shrink, turn upright, encode.
+
+Every image that is re-encoded ends here, as a `Picture`, whatever its format was. `repair` must be
+able to make the same bytes years later, so tests/images/test_pinned_bytes.py pins the output.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from simplejpeg import encode_jpeg, encode_jpeg_yuv_planes
 
-from shardkit.images import markers
-from shardkit.images.exif import exif_with
-from shardkit.images.jpeg_metadata import ICC_PREFIX
+from shardkit.images.jpeg_header import segment_bytes
+from shardkit.images.metadata import APP1, APP2, ICC_PREFIX, exif_with
 from shardkit.images.resample import Pixels, Plane, shrink
-from shardkit.images.rules import ImageRules
-from shardkit.images.verdicts import Accepted
+from shardkit.images.verdicts import Accepted, ImageRules
 
 _JFIF_END = 20
 _MAX_PROFILE_BYTES = 0xFFFF - 2 - len(ICC_PREFIX) - 2
@@ -46,7 +48,7 @@ def encode(
     if turns:
         steps.append("turned upright")
     elif picture.orientation != 1:
-        segments = markers.segment_bytes(markers.APP1, exif_with(picture.orientation))
+        segments = segment_bytes(APP1, exif_with(picture.orientation))
     resized = size != picture.size
     if resized:
         steps.append("resized" if min(size) == rules.resize else "shrunk to fit decoders")
@@ -110,4 +112,4 @@ def _profile_segment(profile: bytes, channels: int) -> bytes:
     # Viewers assume sRGB, and its usual profile would add 3 KB to every record.
     if not fits or b"sRGB IEC61966" in profile:
         return b""
-    return markers.segment_bytes(markers.APP2, ICC_PREFIX + b"\x01\x01" + profile)
+    return segment_bytes(APP2, ICC_PREFIX + b"\x01\x01" + profile)

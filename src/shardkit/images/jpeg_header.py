@@ -1,14 +1,37 @@
-"""What a JPEG's header says, and the repairs that need no re-encoding."""
+"""Read a JPEG's header, and make the repairs that need no re-encoding.
+
+A JPEG (ITU-T T.81, annex B) is a row of segments, each a marker, a length and a payload:
+
+    SOI  APPn (metadata)  DQT, DHT (tables)  SOFn (the frame: size, coding)  SOS  data  EOI
+
+SOS begins a scan, which is a pass over the picture. A baseline file usually has one scan and a
+progressive file several. The header is everything before the first scan's data. `read_jpeg` returns
+its facts as a `Jpeg`, and puts a new header before the same data if the old one was faulty.
+"""
 
 from __future__ import annotations
 
+import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shardkit.images import markers
-from shardkit.images.jpeg_metadata import Metadata, with_sound_profile
-from shardkit.images.markers import Segment
-from shardkit.images.verdicts import Unusable, damaged
+from shardkit.images.metadata import APP0, Metadata, Segment, with_sound_profile
+from shardkit.images.verdicts import Unusable, damaged, truncated
+
+START = b"\xff\xd8"
+END = b"\xff\xd9"
+
+SOI, EOI, SOS, DQT, DHT = 0xD8, 0xD9, 0xDA, 0xDB, 0xC4
+FRAMES = frozenset(range(0xC0, 0xD0)) - {DHT, 0xC8, 0xCC}
+ARITHMETIC_FRAMES = frozenset({0xC9, 0xCA})
+PROGRESSIVE_FRAMES = frozenset({0xC2, 0xCA})
+LOSSLESS_FRAME = 0xC3
+
+# Stuffed zeros, fill bytes, restart markers and reserved codes begin no segment.
+_NEXT_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+# Far above any real file (an XMP depth map takes hundreds); it bounds the time spent on junk.
+MAX_SEGMENTS = 100_000
 
 _SEQUENTIAL_SCAN = b"\x00\x3f\x00"
 _FRAME = struct.Struct(">BHHB")
@@ -37,28 +60,28 @@ def read_jpeg(data: bytes, *, mend_profile: bool = False) -> Jpeg:
 
     Junk between segments is removed, so a decoder is sure to see the frame that was checked here.
     """
-    start = data.index(markers.START)
-    segments, scan_start, junk = markers.header_segments(data, start)
-    metadata = Metadata(segment for segment in segments if segment[0] >= markers.APP0)
+    start = data.index(START)
+    segments, scan_start, junk = header_segments(data, start)
+    metadata = Metadata(segment for segment in segments if segment[0] >= APP0)
     is_faulty = metadata.faulty
     if mend_profile and (sound := with_sound_profile(metadata.segments)) != metadata.segments:
         metadata, is_faulty = Metadata(sound), True
-    coding = [segment for segment in segments if segment[0] < markers.APP0]
+    coding = [segment for segment in segments if segment[0] < APP0]
     frame, layout = _only_frame(coding)
     _, height, width, channels = _FRAME.unpack_from(layout)
 
     mends = ["stray bytes in header"] if junk or start else []
     if is_faulty:
         mends.append("faulty metadata")
-    if frame != markers.LOSSLESS_FRAME:
+    if frame != LOSSLESS_FRAME:
         _require_tables(coding, layout)
         scan = coding[-1][1]
-        if frame not in markers.PROGRESSIVE_FRAMES and not scan.endswith(_SEQUENTIAL_SCAN):
+        if frame not in PROGRESSIVE_FRAMES and not scan.endswith(_SEQUENTIAL_SCAN):
             # Some cameras write zeros here. Decoders ignore the values, but warn.
-            coding[-1] = markers.SOS, scan[:-3] + _SEQUENTIAL_SCAN
+            coding[-1] = SOS, scan[:-3] + _SEQUENTIAL_SCAN
             mends.append("wrong scan parameters")
     if mends:
-        header = markers.header_bytes(metadata.segments + coding)
+        header = header_bytes(metadata.segments + coding)
         data, scan_start = header + data[scan_start:], len(header)
     return Jpeg(
         data=data,
@@ -71,13 +94,68 @@ def read_jpeg(data: bytes, *, mend_profile: bool = False) -> Jpeg:
         height=height,
         channels=channels,
         is_420=layout[7::3] == b"\x22\x11\x11",
-        is_ycbcr=channels == 3 and frame != markers.LOSSLESS_FRAME and _is_ycbcr(metadata, layout),
+        is_ycbcr=channels == 3 and frame != LOSSLESS_FRAME and _is_ycbcr(metadata, layout),
     )
+
+
+def header_segments(data: bytes, offset: int = 0) -> tuple[list[Segment], int, bool]:
+    """Return the segments up to the first scan, where its data starts, and if junk lay between."""
+    segments: list[Segment] = []
+    at, junk = offset + len(START), False
+    while match := _NEXT_MARKER.search(data, at):
+        start = match.start()
+        if start != at and data.count(0xFF, at, start) != start - at:
+            junk = True
+        marker = data[start + 1]
+        if marker in (SOI, EOI) or len(segments) > MAX_SEGMENTS:
+            raise damaged("The JPEG header does not lead to a picture")
+        if start + 4 > len(data):
+            break
+        at = start + 2 + (data[start + 2] << 8 | data[start + 3])
+        if at > len(data):
+            break
+        if at < start + 4:
+            junk = True
+            at = start + 4
+            continue
+        segments.append((marker, data[start + 4 : at]))
+        if marker == SOS:
+            return segments, at, junk
+    raise truncated("The file ends inside the JPEG header")
+
+
+def segment_bytes(marker: int, payload: bytes) -> bytes:
+    return bytes((0xFF, marker)) + (len(payload) + 2).to_bytes(2, "big") + payload
+
+
+def header_bytes(segments: Iterable[Segment]) -> bytes:
+    return START + b"".join(segment_bytes(*segment) for segment in segments)
+
+
+def has_every_scan(data: bytes) -> bool:
+    """Say whether the scans give each channel in full. A decoder does not notice missing ones."""
+    missing: set[tuple[int, int]] = set()
+    at, progressive = len(START), False
+    while (match := _NEXT_MARKER.search(data, at)) and match[0] not in (START, END):
+        marker, start = match[0][1], match.end()
+        at = start + int.from_bytes(data[start : start + 2], "big")
+        payload = data[start + 2 : at]
+        if marker in FRAMES:
+            progressive = marker in PROGRESSIVE_FRAMES
+            missing = {(channel, term) for channel in payload[6::3] for term in range(64)}
+        elif marker == SOS and len(payload) >= 6:
+            first, last, bits = payload[-3:] if progressive else (0, 63, 0)
+            if bits & 0x0F == 0:
+                terms = range(first, last + 1)
+                missing -= {(channel, term) for channel in payload[1:-3:2] for term in terms}
+            if not missing:
+                return True
+    return False
 
 
 def _only_frame(segments: list[Segment]) -> Segment:
     """Return the frame header, if there is just one and it is of a kind that can be decoded."""
-    frames = [segment for segment in segments if segment[0] in markers.FRAMES]
+    frames = [segment for segment in segments if segment[0] in FRAMES]
     if len(frames) != 1:
         raise damaged("The JPEG header does not give the picture's size exactly once")
     frame, layout = frames[0]
@@ -90,7 +168,7 @@ def _only_frame(segments: list[Segment]) -> Segment:
         raise _unsupported(f"{bits} bits a sample")
     if channels not in (1, 3, 4):
         raise _unsupported(f"{channels} channels")
-    if frame > markers.LOSSLESS_FRAME and frame not in markers.ARITHMETIC_FRAMES:
+    if frame > LOSSLESS_FRAME and frame not in ARITHMETIC_FRAMES:
         raise _unsupported(f"a coding process that decoders lack (SOF{frame & 0x0F})")
     return frame, layout
 
@@ -100,7 +178,7 @@ def _require_tables(segments: list[Segment], layout: bytes) -> None:
     defined = set()
     for marker, payload in segments:
         at = 0
-        while marker == markers.DQT and at < len(payload):
+        while marker == DQT and at < len(payload):
             defined.add(payload[at] & 0x0F)
             at += 129 if payload[at] >> 4 else 65
     scanned = segments[-1][1][1:-3:2]

@@ -1,16 +1,21 @@
-"""Strict JPEG decoding: a warning from libjpeg is a fault."""
+"""Decode a JPEG strictly: any warning from libjpeg-turbo raises `DecodeFault`.
+
+libjpeg makes up what it cannot read and only warns, so its warnings are how damage shows. It can
+also decode at 1/2, 1/4 or 1/8 of the size for much less work. `check` uses that to read all of a
+file's data cheaply, and `reduction_for` to give a resize a head start.
+"""
 
 from __future__ import annotations
 
 from simplejpeg import decode_jpeg
 
-from shardkit.images import markers
-from shardkit.images.jpeg_header import Jpeg
+from shardkit.images.jpeg_header import LOSSLESS_FRAME, Jpeg, header_bytes
+from shardkit.images.metadata import APP14
 from shardkit.images.resample import Pixels
-from shardkit.images.sizes import MAX_STORED_PIXELS
+from shardkit.images.verdicts import MAX_STORED_PIXELS
 
 _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
-_NO_COLOUR_TRANSFORM = (markers.APP14, b"Adobe\0\x64\0\0\0\0\0")
+_NO_COLOUR_TRANSFORM = (APP14, b"Adobe\0\x64\0\0\0\0\0")
 
 
 class DecodeFault(Exception):
@@ -29,7 +34,7 @@ class DecodeFault(Exception):
 
 def check(jpeg: Jpeg) -> None:
     """Read all of the compressed data while making as few pixels as possible."""
-    if jpeg.channels == 4 or jpeg.frame == markers.LOSSLESS_FRAME:
+    if jpeg.channels == 4 or jpeg.frame == LOSSLESS_FRAME:
         decode(jpeg, reduction_for(jpeg, (1, 1)))
     else:
         _decode(jpeg.data, "GRAY", 1, 1)
@@ -38,11 +43,12 @@ def check(jpeg: Jpeg) -> None:
 def reduction_for(jpeg: Jpeg, size: tuple[int, int]) -> int:
     """Return by how much the decoder itself can shrink the picture and still cover `size`."""
     # A scaled decode of a lossless JPEG overruns its buffer and kills the process.
-    if jpeg.frame == markers.LOSSLESS_FRAME:
+    if jpeg.frame == LOSSLESS_FRAME:
         return 1
-    # Its shrinking aliases, so leave the last part to a proper filter, where memory allows.
+    # The decoder's own shrinking leaves jagged edges, so it stops at 1.5 times the final size and
+    # `resample` does the rest. A huge picture goes all the way, to save memory.
     margin = 1.5 if jpeg.width * jpeg.height <= MAX_STORED_PIXELS else 1
-    # The other eighths have no SIMD code, and are slower than decoding at full size.
+    # Scales such as 3/8 have no SIMD code, and are slower than decoding at full size.
     for factor in (8, 4, 2):
         width, height = _least_size(jpeg, factor)
         if width >= size[0] * margin and height >= size[1] * margin:
@@ -57,8 +63,9 @@ def decode(jpeg: Jpeg, reduction: int) -> Pixels:
 
 def decode_ycbcr(jpeg: Jpeg, reduction: int) -> Pixels:
     """Decode a YCbCr picture and leave it so, which halves the samples to shrink and encode."""
-    # The binding offers no such output, but a file that claims to be RGB is not converted.
-    header = markers.header_bytes([_NO_COLOUR_TRANSFORM, *jpeg.coding_segments])
+    # simplejpeg cannot be asked for YCbCr. But given a header that says the samples are RGB
+    # already, it hands them over unconverted.
+    header = header_bytes([_NO_COLOUR_TRANSFORM, *jpeg.coding_segments])
     data = header + memoryview(jpeg.data)[jpeg.scan_start :]
     return _decode(data, "RGB", *_least_size(jpeg, reduction))
 

@@ -1,4 +1,9 @@
-"""Convert every other format to JPEG, unless that would lose depth or frames."""
+"""Convert PNG, GIF, BMP, WebP, TIFF, AVIF, Netpbm and HEIC to JPEG.
+
+Pillow decodes them, HEIC through the optional pillow-heif. Left to itself it would drop things in
+silence: every frame but the first, bits beyond eight, a failed PNG checksum. So each of those is
+looked for here, and the file is skipped unless the rules say to salvage it.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +14,19 @@ import struct
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from shardkit.errors import ShardkitError, import_extra
-from shardkit.images.colours import to_pixels
 from shardkit.images.encoding import Picture, encode, turn
-from shardkit.images.exif import ORIENTATION_TAG, known_orientation
-from shardkit.images.pillow_settings import strict_pillow
-from shardkit.images.rules import ImageRules
-from shardkit.images.sizes import stored_size, too_many_pixels
-from shardkit.images.verdicts import Accepted, Reason, Unusable, damaged, truncated
+from shardkit.images.metadata import ORIENTATION_TAG, known_orientation
+from shardkit.images.pillow import strict_pillow, to_pixels
+from shardkit.images.verdicts import (
+    Accepted,
+    ImageRules,
+    Reason,
+    Unusable,
+    damaged,
+    stored_size,
+    too_many_pixels,
+    truncated,
+)
 
 _NAMES = {"WEBP": "WebP", "PPM": "Netpbm", "HEIF": "HEIC"}  # where Pillow's is not the usual one
 _NETPBM_START = re.compile(rb"\s*P[1-6]\s")
@@ -69,7 +80,8 @@ def _read(data: bytes, kind: str, rules: ImageRules, notes: list[str]) -> Pictur
     if _has_more_frames(image, data):
         salvage("multiple_frames", "has several frames", "takes the first", "first frame")
 
-    # Pillow turns a TIFF as it loads it, and then forgets the tag.
+    # Pillow turns a TIFF upright as it loads it, and drops the tag. That is undone below, so that
+    # --orientation decides, as for every other format.
     applied = _orientation(image) if kind == "TIFF" else 1
     image.load()
     if kind == "PNG" and not _checksums_hold(data):

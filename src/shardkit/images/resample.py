@@ -1,5 +1,9 @@
 """Bicubic shrinking with antialiasing, as small matrix products, which outrun Pillow's loops.
 
+Each output row is a weighted sum of a few input rows, and likewise for columns, so a resize is two
+products with matrices that are nearly all zeros. Those are cut into bands, each a few output lines
+and only the input lines that they draw on.
+
 Samples are whole numbers below 1,024 and weights multiples of 2^-13, so float32 sums are exact.
 The result is therefore the same whatever order a machine's BLAS adds in.
 """
@@ -69,7 +73,8 @@ def _shrink_planes(
 ) -> list[Plane]:
     """Return planes of `size`, each of whose samples stands for `across` by `down` of `lines`.
 
-    Those are rows, planes and columns, so that one product serves all planes in either direction.
+    The axes of `lines` are row, plane and column. With the plane in the middle, one product
+    serves all planes, in either direction. `gain` scales the result.
     """
     height, planes, width = lines.shape
     row_bands = _bands(height, down, size[1], _BAND_ROWS, gain)

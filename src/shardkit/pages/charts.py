@@ -26,7 +26,7 @@ from shardkit.text import printable
 Format = Callable[[float], str]
 Points = tuple[Sequence[float], Sequence[float]]
 
-# They stay apart for the common kinds of colour blindness.
+# People with the common kinds of colour blindness can tell these apart.
 COLOURS = ("#2563c9", "#d9822b", "#1b9e77", "#8a5cc2", "#6b7686", "#c9436f")
 
 _WIDTH_INCHES = 4.5

@@ -1,10 +1,10 @@
-"""Measured quantities as a reader takes them in: about three digits, with a unit."""
+"""Write measured quantities for people to read: about three digits, with a unit."""
 
 from __future__ import annotations
 
 
 def number(value: float) -> str:
-    """Return 12,345 or 12.3 or 0.0123. Whole numbers keep every digit."""
+    """Return 12,345 or 12.3 or 0.0123. From 100 up, every digit before the point stays."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

@@ -1,4 +1,8 @@
-"""Templates to pages. Every value that is not `Markup` stays text."""
+"""Fill a Jinja template, with the functions of `numbers` as its filters.
+
+Keys and class names come from users' files, so every value that is not `Markup` is shown as text:
+HTML in it is escaped, and characters that do not print are spelled out.
+"""
 
 from __future__ import annotations
 
