@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,15 @@ from shardkit.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-DEST = click.argument("dest", help="The dataset: a folder or gs://bucket/prefix.")
+
+def argument(name: str, *, help: str, **settings: Any) -> Callable[[Any], Any]:
+    """Declare a positional argument. Click before 8.5 has no place for its help."""
+    if "help" in inspect.signature(click.Argument).parameters:
+        settings["help"] = help
+    return click.argument(name, **settings)
+
+
+DEST = argument("dest", help="The dataset: a folder or gs://bucket/prefix.")
 JSON = click.option("--json", is_flag=True, help="Print one JSON document on stdout.")
 
 

@@ -10,7 +10,7 @@ import click
 
 import shardkit
 from shardkit.cli.bench import show_result
-from shardkit.cli.common import JSON, show, show_json, warn
+from shardkit.cli.common import JSON, argument, show, show_json, warn
 from shardkit.cli.help import Command
 from shardkit.errors import DamagedDataset, StorageError, UsageError
 
@@ -21,7 +21,7 @@ _MARK = ".shardkit-demo"
 
 
 @click.command("demo", cls=Command)
-@click.argument(
+@argument(
     "folder",
     default="shardkit-demo",
     help="A new or empty local folder to work in (default shardkit-demo).",
