@@ -1,7 +1,7 @@
 import pytest
 
-from shardkit.storage import Access, base, open_store
-from shardkit.storage.cloud import service
+from shardkit.storage import Access, open_store, store
+from shardkit.storage.gcs import service
 
 
 @pytest.fixture(autouse=True)
@@ -10,7 +10,7 @@ def fresh_services(monkeypatch):
     monkeypatch.setattr(service, "_services", {})
     monkeypatch.setattr(service, "_answered", set())
     monkeypatch.setattr(service, "_next_warning", 0.0)
-    monkeypatch.setattr(base, "_is_worker", False)
+    monkeypatch.setattr(store, "_is_worker", False)
     monkeypatch.setattr(service, "_FIRST_PAUSE", 0.001)
     monkeypatch.setattr(service, "_LONGEST_PAUSE", 0.05)
 

@@ -16,7 +16,7 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
 from shardkit.errors import NotFound, StorageError, UsageError
 from shardkit.storage import Access, open_store
-from shardkit.storage.cloud import credentials, failures, service, uploads
+from shardkit.storage.gcs import credentials, failures, service, uploads
 from tests.support.gcs_server import GcsServer
 from tests.support.gcs_server.tls import write_certificate
 from tests.support.stores import listed, write

@@ -10,7 +10,7 @@ from google.cloud import storage
 import shardkit
 from shardkit.errors import StorageError
 from shardkit.storage import Access, open_store
-from shardkit.storage.cloud import uploads
+from shardkit.storage.gcs import uploads
 from tests.support.gcs_server import Faults
 from tests.support.sources import class_names, jpeg, write_tree
 from tests.support.stores import ODD_NAMES, write

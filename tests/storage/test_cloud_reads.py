@@ -10,11 +10,11 @@ import requests
 from google.cloud import storage
 
 from shardkit.errors import Conflict, StorageError
-from shardkit.format.parquet import open_parquet
+from shardkit.format.index import open_parquet
 from shardkit.storage import Access, Traffic, open_store, request_price
-from shardkit.storage.cloud import connections, downloads, service
-from shardkit.storage.cloud.connections import Connections
-from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
+from shardkit.storage.gcs import connections, downloads, service
+from shardkit.storage.gcs.connections import Connections
+from shardkit.storage.gcs.service import MOST_IN_FLIGHT
 from tests.support.gcs_server import Faults
 from tests.support.stores import listed
 

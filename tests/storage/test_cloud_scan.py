@@ -6,7 +6,7 @@ from google.cloud import storage
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkit.storage.cloud.cuts import choose_cuts
+from shardkit.storage.gcs.scan import choose_cuts
 from tests.support.gcs_server import Faults
 from tests.support.stores import listed
 

@@ -7,7 +7,7 @@ from google.cloud import storage
 from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, StorageError
-from shardkit.storage.cloud import service, uploads
+from shardkit.storage.gcs import service, uploads
 from tests.support.gcs_server import Faults
 from tests.support.gcs_server.faults import PASSING
 from tests.support.stores import write

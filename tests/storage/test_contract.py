@@ -14,9 +14,9 @@ import pytest
 from google_crc32c import value as crc32c
 
 from shardkit.errors import Conflict, NotFound, StorageError
-from shardkit.format.parquet import open_parquet
+from shardkit.format.index import open_parquet
 from shardkit.storage import Access, Excerpt, Traffic, listing, open_store
-from tests.support.stores import ODD_NAMES, listed, write
+from tests.support.stores import ODD_NAMES, Faults, Killed, listed, write
 
 
 @pytest.fixture(params=["local", "cloud"])
@@ -223,6 +223,31 @@ def test_a_target_without_the_expected_checksum_never_costs_the_source(store, so
     with pytest.raises(Conflict, match="root/final exists already"):
         store.move([("work", "final")], checksums={"final": (5, crc32c(b"shard"))})
     assert (store.read("work"), store.read("final")) == (source, target)
+
+
+@pytest.mark.parametrize("step", range(4))
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_moves_that_are_killed_at_any_step_can_be_run_again(store, step, overwrite):
+    pairs = [("work/a", "a"), ("work/b", "b")]
+    for source, _ in pairs:
+        write(store, source, source.encode())
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        Faults(patch, type(store), "killed", step, copying=True)
+        store.move(pairs, overwrite=overwrite)
+    assert len(names(store)) == 3 - step % 2
+    store.move(pairs, overwrite=overwrite)
+    assert {name: store.read(name) for name in names(store)} == {"a": b"work/a", "b": b"work/b"}
+
+
+def test_a_kill_can_fall_inside_the_deletion_of_a_tree(store):
+    for name in ("plan/a", "plan/b", "plan/deep/c"):
+        write(store, name, b"x")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        Faults(patch, type(store), "killed", 0)
+        store.delete_tree("plan")
+    assert names(store) == ["plan/a", "plan/b"]
+    store.delete_tree("plan")
+    assert store.children() == []
 
 
 def test_a_metered_view_counts_its_own_reads(store):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardkit.errors import StorageError, UsageError
 from shardkit.storage import Access, canonical, listing, open_store, relative_to
-from shardkit.storage.names import escape_name, unescape_name
+from shardkit.storage.store import escape_name, unescape_name
 from tests.support.sources import write_tree
 from tests.support.stores import listed, write
 
@@ -45,6 +45,16 @@ def test_links_are_followed_but_never_round_a_loop(disk, tmp_path, parts):
         "in/none": listing.DANGLING_LINK,
         "in/self": listing.DANGLING_LINK,
     }
+
+
+def test_deleting_a_tree_follows_no_link(disk, tmp_path):
+    write_tree(tmp_path, {"work/a": b"x", "photos/1": b"x"})
+    for name in ("work/link", "link"):
+        (tmp_path / name).symlink_to(tmp_path / "photos")
+    disk.delete_tree("work")
+    with pytest.raises(StorageError, match="is a link"):
+        disk.delete_tree("link")
+    assert (disk.children(), disk.children("photos")) == (["link/", "photos/"], ["1"])
 
 
 def test_a_fifo_is_reported_and_never_waited_for(disk, tmp_path):

@@ -88,7 +88,7 @@ def test_a_failed_early_sync_is_raised_though_the_last_one_would_pass(tmp_path, 
     with pytest.raises(StorageError, match="Input/output error"):  # noqa: SIM117
         with open_store(tmp_path, Access()).writer("file") as write:
             monkeypatch.setattr(os, "fsync", fail_once)
-            monkeypatch.setattr("shardkit.storage.local_writer._SYNC_BYTES", BLOCK)
+            monkeypatch.setattr("shardkit.storage.local.direct._SYNC_BYTES", BLOCK)
             write(DATA[:BLOCK])
     assert not (tmp_path / "file").exists()
 
@@ -96,7 +96,7 @@ def test_a_failed_early_sync_is_raised_though_the_last_one_would_pass(tmp_path, 
 def test_open_files_never_share_a_buffer_that_earlier_ones_left(tmp_path, monkeypatch):
     store = open_store(tmp_path, Access())
     with monkeypatch.context() as patch:  # a failure this late closes the file twice
-        patch.setattr("shardkit.storage.local._sync_folder", lambda _: os.close(-1))
+        patch.setattr("shardkit.storage.local.store.sync_folder", lambda _: os.close(-1))
         with pytest.raises(StorageError):
             written(tmp_path, 10)
     with store.writer("a") as first, store.writer("b") as second:

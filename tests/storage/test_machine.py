@@ -8,7 +8,8 @@ import sys
 import pytest
 from google_crc32c import value as crc32c
 
-from shardkit.storage import Access, Excerpt, available_cores, local_fetch, machine, open_store
+from shardkit.storage import Access, Excerpt, available_cores, machine, open_store
+from shardkit.storage.local import sources
 from tests.support.sources import write_tree
 from tests.support.stores import write
 
@@ -70,7 +71,7 @@ def test_a_build_may_lack_any_optional_call(tmp_path, monkeypatch, lacking):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
     monkeypatch.setitem(sys.modules, "ctypes", None)
-    monkeypatch.setattr(local_fetch, "_CACHED_SECONDS", -1)
+    monkeypatch.setattr(sources, "_CACHED_SECONDS", -1)
     store, data = open_store(tmp_path, Access()), random.Random(0).randbytes(3 << 20)
     write(store, "large", data)
     write(store, "small", b"abc")

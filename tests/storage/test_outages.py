@@ -14,7 +14,7 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import RefreshError, TransportError
 
 from shardkit.errors import StorageError
-from shardkit.storage.cloud import connections, credentials, service
+from shardkit.storage.gcs import connections, credentials, service
 from shardkit.storage.threads import map_ahead, run_ahead
 from tests.support.stores import listed
 from tests.support.threads import watch_threads
@@ -39,7 +39,7 @@ def test_a_process_that_is_handed_a_store_rides_it_out_too(gcs, cloud):
     gcs.put("bucket", "a", b"x")
     gcs.inject("reset", times=2)
     worker = run_python(
-        "import pickle, sys; from shardkit.storage.cloud import service\n"
+        "import pickle, sys; from shardkit.storage.gcs import service\n"
         "service.FIRST_CONTACT_SECONDS = -1\n"
         "print(pickle.load(sys.stdin.buffer).read('a'))",
         stdin=subprocess.PIPE,

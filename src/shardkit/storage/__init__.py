@@ -1,10 +1,20 @@
 """One small interface over local disk and Cloud Storage."""
 
-from shardkit.storage.base import REMOTE_READ_BYTES, WORK, Access, Stat, Store, Unavailable, Wanted
-from shardkit.storage.excerpts import Excerpt, Parts
 from shardkit.storage.locations import canonical, is_remote, open_file, open_store, relative_to
 from shardkit.storage.machine import available_cores, release_freed_memory, reuse_freed_memory
-from shardkit.storage.names import escape_name, unescape_name
+from shardkit.storage.store import (
+    REMOTE_READ_BYTES,
+    WORK,
+    Access,
+    Excerpt,
+    Parts,
+    Stat,
+    Store,
+    Unavailable,
+    Wanted,
+    escape_name,
+    unescape_name,
+)
 from shardkit.storage.traffic import Traffic, request_price
 
 __all__ = [

@@ -6,8 +6,8 @@ import os
 import re
 
 from shardkit.errors import UsageError
-from shardkit.storage.base import Access, Store
 from shardkit.storage.local import LocalStore
+from shardkit.storage.store import Access, Store
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]*://|gs:/")
 
@@ -39,7 +39,7 @@ def relative_to(location: str, root: str) -> str | None:
 def open_store(location: str | os.PathLike[str], access: Access) -> Store:
     """Return the store rooted at this folder or prefix. Nothing is read yet."""
     url = canonical(location)
-    return _cloud_store(url, access) if is_remote(url) else LocalStore(url)
+    return _gcs_store(url, access) if is_remote(url) else LocalStore(url)
 
 
 def open_file(location: str | os.PathLike[str], access: Access) -> tuple[Store, str]:
@@ -51,7 +51,7 @@ def open_file(location: str | os.PathLike[str], access: Access) -> tuple[Store, 
     return open_store(folder or "/", access), name
 
 
-def _cloud_store(url: str, access: Access) -> Store:
-    from shardkit.storage.cloud.store import CloudStore
+def _gcs_store(url: str, access: Access) -> Store:
+    from shardkit.storage.gcs.store import GcsStore
 
-    return CloudStore(url, access)
+    return GcsStore(url, access)

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import google_crc32c
 
 from shardkit.errors import Conflict, StorageError, UploadLost
-from shardkit.storage.cloud.bucket import Bucket
-from shardkit.storage.cloud.downloads import encode_crc32c
-from shardkit.storage.cloud.failures import Garbled, refused
+from shardkit.storage.gcs.bucket import Bucket
+from shardkit.storage.gcs.downloads import encode_crc32c
+from shardkit.storage.gcs.failures import Garbled, refused
 from shardkit.storage.threads import Pool, abandonable
 
 CHUNK_BYTES = 16 << 20

@@ -20,8 +20,8 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import Request
 
 from shardkit.errors import StorageError
-from shardkit.storage.cloud.connections import STALL_SECONDS, bound_replies
-from shardkit.storage.cloud.failures import SIGN_IN
+from shardkit.storage.gcs.connections import STALL_SECONDS, bound_replies
+from shardkit.storage.gcs.failures import SIGN_IN
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
 _RENEWAL_PAUSE = 2.0  # after a stale token could not be renewed

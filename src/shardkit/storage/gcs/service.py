@@ -27,12 +27,11 @@ from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption
 
 from shardkit.errors import NotFound, StorageError
-from shardkit.storage.base import Access, is_worker
-from shardkit.storage.cloud import connections, failures
-from shardkit.storage.cloud.connections import Connections, Response
-from shardkit.storage.cloud.credentials import Signer, default_credentials
-from shardkit.storage.cloud.failures import SIGN_IN, Garbled, Refused
-from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT, Throttle
+from shardkit.storage.gcs import connections, failures
+from shardkit.storage.gcs.connections import Connections, Response
+from shardkit.storage.gcs.credentials import Signer, default_credentials
+from shardkit.storage.gcs.failures import SIGN_IN, Garbled, Refused
+from shardkit.storage.store import Access, is_worker
 from shardkit.storage.threads import abandonable, pause
 from shardkit.storage.traffic import Traffic
 from shardkit.text import printable
@@ -45,6 +44,13 @@ _QUIET_SECONDS = 5.0  # of failing, before a warning is logged
 _SECONDS_BETWEEN_WARNINGS = 30.0
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 20.0
+
+MOST_IN_FLIGHT = 128
+_FEWEST_IN_FLIGHT = 2
+# Together these hold the limit steady at one refusal in twelve. Halving on each refusal, as TCP
+# does, would let a few stray 503s cost nearly all of the speed.
+_GROWTH = 1.01
+_CUT = 0.9
 
 _Key = tuple[str, Access]  # the emulator's address, if any, and how to sign in
 
@@ -138,6 +144,35 @@ def library_options(*, uploading: bool = False) -> dict[str, Any]:
     # The first of requests' two time-outs covers sending as well as connecting.
     first = connections.STALL_SECONDS if uploading else connections.CONNECT_SECONDS
     return {"retry": None, "timeout": (first, connections.STALL_SECONDS)}
+
+
+class Throttle:
+    """A limit on requests in flight that falls when the service pushes back.
+
+    Enter it around each request.
+    """
+
+    def __init__(self) -> None:
+        self.limit = float(MOST_IN_FLIGHT)
+        self._in_flight = 0
+        self._room = threading.Condition(threading.Lock())
+
+    def __enter__(self) -> None:
+        with self._room:
+            while self._in_flight >= int(self.limit):
+                self._room.wait()
+            self._in_flight += 1
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._room:
+            self._in_flight -= 1
+            if failure is None:
+                self.limit = min(self.limit * _GROWTH, MOST_IN_FLIGHT)
+            self._room.notify(int(self.limit) - self._in_flight)
+
+    def pushed_back(self) -> None:
+        with self._room:
+            self.limit = max(self.limit * _CUT, _FEWEST_IN_FLIGHT)
 
 
 class Service:

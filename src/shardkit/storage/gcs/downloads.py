@@ -14,15 +14,17 @@ from urllib.parse import quote
 import google_crc32c
 
 from shardkit.errors import Conflict, NotFound, StorageError
-from shardkit.storage.base import Unavailable
-from shardkit.storage.cloud.bucket import Bucket
-from shardkit.storage.cloud.connections import Response
-from shardkit.storage.cloud.failures import Garbled, refused
+from shardkit.storage.gcs.bucket import Bucket
+from shardkit.storage.gcs.connections import Response
+from shardkit.storage.gcs.failures import Garbled, refused
+from shardkit.storage.store import Unavailable
 from shardkit.text import format_size
 
 T = TypeVar("T")
 
 LARGEST_INFLATED_SOURCE = 500_000_000
+_FIRST_AHEAD = 64 << 10
+_MOST_AHEAD = 16 << 20
 _CRC32C = re.compile(r"crc32c=([^,\s]+)")
 _MISSING = Unavailable("missing", "the object was deleted after it was listed")
 _CHANGED = Unavailable("changed", "the object was replaced after it was listed")
@@ -156,3 +158,60 @@ def _inflate(body: bytes, limit: int = -1) -> bytes:
         return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit)
     except (OSError, EOFError, zlib.error) as error:
         raise Garbled("it is marked as gzip but does not inflate") from error
+
+
+class RangedFile(io.BufferedIOBase):
+    """An object as a seekable file.
+
+    A read after a seek fetches just its bytes. Reads in a row fetch more and more ahead.
+    """
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
+        self._block = b""
+        self._block_start = 0
+        self._ahead = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("Cannot seek to before the start of a file.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = self._look(self._size if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(_FIRST_AHEAD if size < 0 else size)
+
+    def peek(self, size: int = 0) -> bytes:
+        """Lets `readline` look for a line's end without reading byte by byte."""
+        return self._look(max(size, 512))
+
+    def _look(self, size: int) -> bytes:
+        size = min(size, self._size - self._position)
+        if size <= 0:
+            return b""
+        offset = self._position - self._block_start
+        in_a_row = bool(self._block) and 0 <= offset <= len(self._block)
+        held = self._block[offset : offset + size] if in_a_row else b""
+        if len(held) < size:
+            self._ahead = min(max(2 * self._ahead, _FIRST_AHEAD), _MOST_AHEAD) if in_a_row else 0
+            more = self._read_range(self._position + len(held), size - len(held) + self._ahead)
+            self._block, self._block_start = held + more, self._position
+            return self._block[:size]
+        return held

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from shardkit.errors import NotFound, StorageError
-from shardkit.storage.base import Access
-from shardkit.storage.cloud.failures import Unsupported
-from shardkit.storage.cloud.service import Service, library_options, service_for
+from shardkit.storage.gcs.failures import Unsupported
+from shardkit.storage.gcs.service import Service, library_options, service_for
+from shardkit.storage.store import Access
 from shardkit.storage.traffic import Traffic
 from shardkit.text import printable
 
@@ -111,7 +111,7 @@ class Bucket:
         with suppress(NotFound):
             self.call(name, lambda: self._blob(name).delete(**library_options()))
 
-    def move(self, source: str, target: str, *, overwrite: bool) -> None:
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
         blob = self._blob(source)
         options = {"if_generation_match": None if overwrite else 0, **library_options()}
         try:

@@ -6,27 +6,34 @@ import base64
 import dataclasses
 import io
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeVar, cast
 
 from shardkit.errors import NotFound, UsageError
-from shardkit.storage.base import REMOTE_READ_BYTES, Access, Range, Stat, Store, Unavailable, Wanted
-from shardkit.storage.cloud.bucket import PAGE_SIZE, Bucket
-from shardkit.storage.cloud.downloads import (
+from shardkit.storage.gcs.bucket import PAGE_SIZE, Bucket
+from shardkit.storage.gcs.downloads import (
     Download,
+    RangedFile,
     fetch_source,
     read_object,
     read_range,
     source_content,
 )
-from shardkit.storage.cloud.file import RangedFile
-from shardkit.storage.cloud.throttle import MOST_IN_FLIGHT
-from shardkit.storage.cloud.uploads import upload
-from shardkit.storage.excerpts import Excerpt, Parts
+from shardkit.storage.gcs.service import MOST_IN_FLIGHT
+from shardkit.storage.gcs.uploads import upload
 from shardkit.storage.machine import reuse_freed_memory
-from shardkit.storage.names import unescape_name
+from shardkit.storage.store import (
+    REMOTE_READ_BYTES,
+    Access,
+    Span,
+    Stat,
+    Store,
+    Unavailable,
+    Wanted,
+    unescape_name,
+)
 from shardkit.storage.threads import map_ahead
 from shardkit.storage.traffic import Traffic
 
@@ -43,7 +50,7 @@ _RANGE_THREADS = 64
 _WRITE_THREADS = 32
 
 
-class CloudStore(Store):
+class GcsStore(Store):
     """Conditional writes are preconditions on an object's generation."""
 
     remote = True
@@ -73,62 +80,27 @@ class CloudStore(Store):
         blob = self._bucket.describe(self._root + name) if name else None
         return None if blob is None else Stat(blob.size, blob.generation)
 
-    def children(self, folder: str = "", limit: int | None = None) -> list[str]:
-        prefix = self._prefix(folder)
+    def entries(
+        self, folder: str, *, recursive: bool = False, limit: int | None = None
+    ) -> dict[str, Stat | None]:
+        prefix, delimiter = self._prefix(folder), None if recursive else "/"
         # One more than the limit, since the folder's own placeholder may be among them.
         page_size = PAGE_SIZE if limit is None else min(limit + 1, PAGE_SIZE)
-        found: set[str] = set()
-        for page in self._bucket.pages(prefix, delimiter="/", page_size=page_size):
-            found.update(page.folders, (item["name"] for item in page.items))
-            found.discard(prefix)
+        found: dict[str, Stat | None] = {}
+        for page in self._bucket.pages(prefix, delimiter=delimiter, page_size=page_size):
+            found |= dict.fromkeys(page.folders)
+            for item in page.items:
+                if recursive or item["name"] != prefix:
+                    found[item["name"]] = Stat(int(item["size"]), int(item["generation"]))
             if limit is not None and len(found) >= limit:
                 break
-        return sorted(name[len(prefix) :] for name in found)[:limit]
-
-    def files(self, folder: str, *, recursive: bool = True) -> dict[str, Stat]:
-        return {
-            item["name"][len(self._root) :]: Stat(int(item["size"]), int(item["generation"]))
-            for page in self._bucket.pages(
-                self._prefix(folder), delimiter=None if recursive else "/"
-            )
-            for item in page.items
-            if not item["name"].endswith("/")
-        }
-
-    def read(self, name: str) -> bytes:
-        return self.read_versioned(name)[0]
+        return {name.removeprefix(self._root): stat for name, stat in found.items()}
 
     def read_versioned(self, name: str) -> tuple[bytes, int]:
         return read_object(self._bucket, self._root + name)
 
     def range_reader(self, name: str) -> Callable[[int, int], bytes]:
         return partial(read_range, self._bucket, self._root + name)
-
-    def read_ranges(self, ranges: Iterable[Range], *, ahead: int = 64 << 20) -> Generator[bytes]:
-        return self._read_ahead(lambda _, data: data, ranges, ahead)
-
-    def read_excerpts(
-        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
-    ) -> Generator[Parts]:
-        return self._read_ahead(Excerpt.cut, excerpts, ahead)
-
-    def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
-        reuse_freed_memory()
-        starts = range(0, size, REMOTE_READ_BYTES)
-        blocks = ((name, start, min(REMOTE_READ_BYTES, size - start)) for start in starts)
-        return self.read_ranges(blocks, ahead=4 * REMOTE_READ_BYTES)
-
-    def _read_ahead(
-        self, finish: Callable[[Any, bytes], T], spans: Iterable[Any], ahead: int
-    ) -> Generator[T]:
-        self._bucket.sign_in()
-        return map_ahead(
-            lambda span: finish(span, read_range(self._bucket, self._root + span[0], *span[1:3])),
-            spans,
-            threads=_RANGE_THREADS,
-            budget=ahead,
-            cost=lambda span: max(span[2], ahead // _MOST_AHEAD, 1),
-        )
 
     def open(self, name: str) -> BinaryIO:
         whole = self._root + name
@@ -140,38 +112,50 @@ class CloudStore(Store):
         read = partial(read_range, self._bucket, whole, generation=blob.generation)
         return cast(BinaryIO, RangedFile(read, blob.size))
 
-    def create(self, name: str, data: bytes) -> None:
-        self._bucket.put(self._root + name, data, 0)
-
-    def replace(self, name: str, data: bytes, token: int) -> None:
-        self._bucket.put(self._root + name, data, token)
+    def put(self, name: str, data: bytes, token: int | None) -> None:
+        self._bucket.put(self._root + name, data, token or 0)
 
     def writer(self, name: str) -> AbstractContextManager[Callable[[bytes], object]]:
         return upload(self._bucket, self._root + name)
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
-        self._bucket.move(self._root + source, self._root + target, overwrite=overwrite)
+        self._bucket.rename(self._root + source, self._root + target, overwrite=overwrite)
+
+    def remove(self, name: str) -> None:
+        self._bucket.delete(self._root + name)
 
     def checksum(self, name: str) -> tuple[int, int] | None:
+        """The service keeps each object's CRC32C, so nothing need be downloaded."""
         blob = self._bucket.describe(self._root + name)
         if blob is not None and blob.crc32c:
             return blob.size, int.from_bytes(base64.b64decode(blob.crc32c))
         return super().checksum(name)
 
-    def delete(self, names: Sequence[str]) -> None:
-        self._for_each(self._bucket.delete, (self._root + name for name in names))
+    def _read_ahead(
+        self, finish: Callable[[Span, bytes], T], spans: Iterable[Span], ahead: int
+    ) -> Generator[T]:
+        self._bucket.sign_in()
+        return map_ahead(
+            lambda span: finish(span, self.range_reader(span[0])(span[1], span[2])),
+            spans,
+            threads=_RANGE_THREADS,
+            budget=ahead,
+            cost=lambda span: max(span[2], ahead // _MOST_AHEAD, 1),
+        )
 
-    def delete_tree(self, folder: str) -> None:
-        pages = self._bucket.pages(self._prefix(folder))
-        self._for_each(self._bucket.delete, (item["name"] for page in pages for item in page.items))
+    def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
+        reuse_freed_memory()
+        starts = range(0, size, REMOTE_READ_BYTES)
+        blocks = ((name, start, min(REMOTE_READ_BYTES, size - start)) for start in starts)
+        return self.read_ranges(blocks, ahead=4 * REMOTE_READ_BYTES)
 
     def scan_parts(self, folder: str, count: int) -> list[Any]:
-        from shardkit.storage.cloud.scan import divide
+        from shardkit.storage.gcs.scan import divide
 
         return divide(self._bucket, self._prefix(folder), count)
 
     def scan(self, part: Any) -> Iterator[pa.RecordBatch]:
-        from shardkit.storage.cloud.scan import scan
+        from shardkit.storage.gcs.scan import scan
 
         return scan(self._bucket, self._root, part)
 

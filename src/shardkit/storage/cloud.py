@@ -1,0 +1,2 @@
+from shardkit.storage.gcs import service as service  # MOVED
+from shardkit.storage.gcs import uploads as uploads

@@ -1,1 +1,0 @@
-"""Google Cloud Storage. Importing `store` loads its client library."""
