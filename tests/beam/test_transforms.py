@@ -14,7 +14,7 @@ from apache_beam.transforms.window import FixedWindows, TimestampedValue
 import shardkit
 from shardkit.beam import PackImages, PackRows
 from shardkit.engines import stages
-from shardkit.engines.beam import dofns, listings, steps
+from shardkit.engines.beam import steps, transforms
 from shardkit.stages.job import Job
 from tests.beam.alike import OPTIONS, assert_alike, temporary
 from tests.support.sources import class_names, snapshot
@@ -71,7 +71,7 @@ def test_a_dry_run_leaves_no_file(photos, dest):
 
 
 def test_listings_may_be_stored_in_many_files(photos, dest, reference, monkeypatch):
-    monkeypatch.setattr(listings, "_ROWS_PER_FILE", 2)
+    monkeypatch.setattr(steps, "_ROWS_PER_FILE", 2)
     [summary], _ = run(lambda pipeline: pipeline | PackImages(photos, dest, **OPTIONS))
     assert_alike(summary, reference)
 
@@ -99,7 +99,7 @@ def test_rows_give_the_bytes_of_a_list_in_any_order_batching_and_window(
     flat = [{"path": r["path"], "label": r["label"], "split": "train", **r["meta"]} for r in ROWS]
     (listed := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, flat)))
     local = shardkit.pack(listed, tmp_path / "local", image_root=photos, num_shards=3, workers=1)
-    monkeypatch.setattr(dofns, "_ROWS_PER_BATCH", 7)
+    monkeypatch.setattr(transforms, "_ROWS_PER_BATCH", 7)
     summaries, _ = run(
         lambda pipeline: (
             pipeline

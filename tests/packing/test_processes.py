@@ -17,10 +17,10 @@ from tests.support.sources import class_names, jpeg, snapshot, write_tree
 SABOTAGE = """
 import os, signal, time
 from shardkit import images
-from shardkit.engines.local import engine, quarantine
+from shardkit.engines.local import decoders, engine
 
 real = images.judge
-engine.STALL_SECONDS = quarantine.SECONDS_PER_IMAGE = float(os.environ.get("PATIENCE", 120))
+engine.STALL_SECONDS = decoders.SECONDS_PER_IMAGE = float(os.environ.get("PATIENCE", 120))
 
 def judge(data, rules):
     if data.endswith(b"CRASH"):

@@ -18,16 +18,14 @@ from shardkit.commit.work_files import folder_of, new_id
 from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, flags
 from shardkit.engines.beam.host import hosting
-from shardkit.engines.beam.listings import clear_listings
-from shardkit.engines.beam.reports import Outcome, error_in, find_report
+from shardkit.engines.beam.reports import Outcome, error_in, find_report, watching
+from shardkit.engines.beam.steps import clear_listings
 from shardkit.engines.beam.transforms import pack_source
-from shardkit.engines.beam.watch import watching
 from shardkit.errors import ShardkitError, StorageError, UsageError
 from shardkit.progress import Progress
 from shardkit.stages.job import Job, Run
 from shardkit.stages.summary import Summary
-from shardkit.storage import is_remote
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, is_remote
 
 
 def run_on_beam(
@@ -44,20 +42,22 @@ def run_on_beam(
     elif not wait:
         raise UsageError(f"--no-wait is only for DataflowRunner: {runner} needs this process.")
     run = stages.preflight(job)
-    # For the report and Dataflow's files. It outlasts this run's commit, and one of an earlier run
-    # that this one finishes first; if nobody waits to clear it, a later commit does.
+    # The report and Dataflow's staged files must outlast two commits: an earlier run's, which this
+    # one may publish first, and its own. With --no-wait, the commit after those deletes them.
     folder = folder_of(new_id(run.version + 2))
     with _no_tracebacks_of_ours():
         if on_dataflow:
             outcome = _on_dataflow(run, engine, options, folder, wait, progress)
         else:
-            outcome = _attended(run, engine, options, folder, progress)
+            outcome = _on_other_runner(run, engine, options, folder, progress)
     if isinstance(outcome, ShardkitError):
         raise outcome
     return replace(outcome, seconds=time.time() - started)
 
 
-def _attended(run: Run, engine: Any, options: Any, folder: str, progress: Progress) -> Outcome:
+def _on_other_runner(
+    run: Run, engine: Any, options: Any, folder: str, progress: Progress
+) -> Outcome:
     job, name, direct = run.job, f"{folder}/report.json", options.view_as(groups.DirectOptions)
     alone = direct.direct_running_mode == "in_memory" and direct.direct_num_workers == 1
     existed = is_remote(job.dest) or os.path.lexists(job.dest)

@@ -1,20 +1,30 @@
-"""How a summary or an error gets from a runner's workers back to whoever launched the job."""
+"""How whoever launched a job learns of its progress, and of its summary or error.
+
+Runners have no common way to send anything back, so it goes through the destination: the last step
+leaves a report there, and the tasks' receipts show the progress.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 
 from shardkit import errors
-from shardkit.commit.protocol import CommitProtocol
+from shardkit.commit.protocol import CommitProtocol, State
+from shardkit.commit.work_files import receipt_name, receipts_folder
 from shardkit.engines.beam.host import host_of
 from shardkit.errors import ShardkitError
-from shardkit.stages.job import Job
+from shardkit.progress import Progress
+from shardkit.stages.job import Job, Run
 from shardkit.stages.summary import SplitSummary, Summary
 
 Outcome = Summary | ShardkitError
 
+SECONDS_BETWEEN_LOOKS = 10.0
 _FAILURE = ".failure"
 # Runners pass a worker's exception on as text, to which Beam has added the step's name.
 _IN_TRACEBACK = re.compile(
@@ -30,9 +40,9 @@ def report(job: Job, name: str | None, outcome: Outcome) -> Outcome:
     if host := host_of(job):
         host.outcome = host.outcome or outcome
         return host.outcome
-    return (
-        _decode(CommitProtocol(job.store).write_once(name, _encode(outcome))) if name else outcome
-    )
+    if name is None:
+        return outcome
+    return _decode(CommitProtocol(job.store).write_once(name, _encode(outcome)))
 
 
 def report_failure(job: Job, name: str | None, failure: ShardkitError) -> None:
@@ -74,3 +84,33 @@ def _error(name: str, message: str) -> ShardkitError:
     known = isinstance(kind, type) and issubclass(kind, ShardkitError)
     error: ShardkitError = (kind if kind and known else ShardkitError)(message)
     return error
+
+
+@contextmanager
+def watching(run: Run, progress: Progress) -> Iterator[None]:
+    ended = threading.Event()
+    thread = threading.Thread(target=_watch, args=[run, progress, ended], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+    thread.join()
+
+
+def _watch(run: Run, progress: Progress, ended: threading.Event) -> None:
+    protocol, plan, shown = CommitProtocol(run.job.store), None, 0
+    progress.stage("Starting workers, listing and planning")
+    while not ended.wait(SECONDS_BETWEEN_LOOKS):
+        with suppress(ShardkitError):  # the job does not depend on it
+            state, held, _ = protocol.claim_on(run.version)
+            live = state not in (State.UNCLAIMED, State.ABORTED)
+            if live and (not plan or plan.id != held) and (plan := protocol.read_plan(held)):
+                progress.stage("Packing", sum(task.records for task in plan.tasks))
+                shown = 0
+            if plan:
+                receipts = protocol.store.files(receipts_folder(plan.id))
+                tasks = enumerate(plan.tasks)
+                done = sum(t.records for n, t in tasks if receipt_name(plan.id, n) in receipts)
+                progress.advance(max(done - shown, 0))  # the commit clears the receipts
+                shown = max(done, shown)

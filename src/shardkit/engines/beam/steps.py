@@ -7,21 +7,28 @@ so that the runner tries again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from shardkit.commit.protocol import CommitProtocol, State
+from shardkit.commit.work_files import folder_of, unique
 from shardkit.engines import stages
-from shardkit.engines.beam.listings import clear_listings, load_listings, store_listing
 from shardkit.errors import ShardkitError, StorageError
+from shardkit.format.index import open_parquet
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources.base import Source
 from shardkit.stages.job import Job, Run
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask
+from shardkit.storage import WORK
+from shardkit.storage.threads import map_ahead
+from shardkit.writing.sinks import write_parquet
+
+_ROWS_PER_FILE = 250_000
+_READERS = 8
 
 T = TypeVar("T")
 
@@ -73,7 +80,11 @@ def list_parts(job: Job, task: ListTask) -> tuple[Listed, int]:
 
 
 def rows_version(job: Job) -> int:
-    """Return the first commit that `begin` cannot make by finishing an earlier run's work."""
+    """Return the commit until which stored rows must last.
+
+    They are stored while `begin` runs. If that publishes an earlier run's commit, the clearing up
+    after it must not delete them.
+    """
     version = stages.preflight(job).version
     state = CommitProtocol(job.store).claim_on(version).state
     return version + (state in (State.DECIDED, State.PUBLISHED))
@@ -93,7 +104,7 @@ def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | Write
     run = begun.run
     names = sorted(name for names in listed.values() for name in names)
     try:
-        run = stages.plan(run, load_listings(run.job, names))
+        run = stages.plan(run, _load_listings(run.job, names))
     except StorageError:
         if (manifest := find_manifest(run.job.store)) and manifest.version >= run.version:
             raise ShardkitError(  # and its commit swept the listings away
@@ -120,3 +131,30 @@ def write(task: WriteTask, threads: int = 1) -> dict[str, int]:
 def commit(job: Job, outcome: Run | ShardkitError) -> Summary | ShardkitError:
     clear_listings(job)
     return or_refusal(stages.commit, outcome) if isinstance(outcome, Run) else outcome
+
+
+# Listings travel to the planner as Parquet in the destination's work folder, not through Beam.
+
+
+def store_listing(job: Job, version: int, table: pa.Table) -> list[str]:
+    """Return the names of new files that hold `table`. They last until commit `version` at most."""
+    store, names = job.store, []
+    for start in range(0, max(len(table), 1), _ROWS_PER_FILE):
+        rows = table.slice(start, _ROWS_PER_FILE)
+        names.append(f"{folder_of(f'{version:05d}-{job.id}')}/{unique()}.parquet")
+        groups = [rows] if len(rows) else []
+        write_parquet(store, names[-1], table.schema, groups, {"compression": "zstd"})
+    return names
+
+
+def _load_listings(job: Job, names: Iterable[str]) -> Iterator[pa.Table]:
+    for data in map_ahead(job.store.read, names, threads=_READERS):
+        yield open_parquet(pa.BufferReader(data)).read(use_threads=False)
+
+
+def clear_listings(job: Job) -> None:
+    """Remove every listing of this job, also those of attempts that the runner dropped."""
+    store = job.store
+    for child in store.children(WORK):
+        if child.endswith(f"-{job.id}/"):
+            store.delete_tree(folder_of(child[:-1]))

@@ -5,25 +5,33 @@ Begin -> List -> Plan -> WriteShard -> Commit -> Conclude
 Elements name work; images and listings stay in storage.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.metrics import Metrics
 from apache_beam.runners.direct.direct_runner import SwitchingDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
-from shardkit.engines.beam import dataflow, dofns
-from shardkit.errors import UsageError
+from shardkit.engines.beam import dataflow, steps
+from shardkit.engines.beam.host import host_of
+from shardkit.engines.beam.reports import report, report_failure
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
-from shardkit.stages.job import Job, Location
+from shardkit.sources.lists import rows_table
+from shardkit.stages.job import Job, Location, Run
 from shardkit.stages.summary import Summary
+from shardkit.stages.write import WriteTask
 from shardkit.storage import canonical
 from shardkit.storage.threads import available_cores
 
 PLANNING_RAM = "24GB"  # enough for the most images that one run takes
+_LISTERS = 16  # on a cluster; each of them keeps 32 pages of a bucket in flight
+_ROWS_PER_BATCH = 50_000
 
-# Only the first seed does anything. Dask keeps the number of partitions that Create gave it.
+# Dask keeps the number of partitions that Create began with, so one element would mean one worker.
+# The pipeline starts from this many, and ignores all but the first.
 _SEEDS = 16
 
 
@@ -63,7 +71,7 @@ class PackRows(beam.PTransform):  # type: ignore[misc]
             raise UsageError("Apply PackRows to a bounded PCollection of rows: a commit needs all.")
         if not rows.windowing.is_default():
             rows = rows | "OneWindow" >> beam.WindowInto(GlobalWindows())
-        listed = rows | "StoreRows" >> _step(dofns.StoreRows(self._job))
+        listed = rows | "StoreRows" >> _step(StoreRows(self._job))
         begun = _begin(rows.pipeline, self._job)
         return _pack((begun, listed) | "Join" >> beam.Flatten(), self._job, None)
 
@@ -74,7 +82,7 @@ def pack_source(pipeline: Any, job: Job, report_name: str | None = None) -> Any:
         _begin(pipeline, job)
         | "SpreadListing" >> _Spread()
         # One task may get most of a lopsided source.
-        | "List" >> _step(dofns.ListSource(job)).with_resource_hints(min_ram=PLANNING_RAM)
+        | "List" >> _step(ListSource(job)).with_resource_hints(min_ram=PLANNING_RAM)
     )
     return _pack(listed, job, report_name)
 
@@ -87,7 +95,7 @@ def _begin(pipeline: Any, job: Job) -> Any:
         pipeline
         | "Start" >> beam.Create(range(_SEEDS), reshuffle=False)
         # It reads whole list files.
-        | "Begin" >> _step(dofns.Begin(job)).with_resource_hints(min_ram=PLANNING_RAM)
+        | "Begin" >> _step(Begin(job)).with_resource_hints(min_ram=PLANNING_RAM)
     )
 
 
@@ -98,14 +106,14 @@ def _pack(listed: Any, job: Job, report_name: str | None) -> Any:
     return (
         listed
         | "GatherListing" >> _Gather()
-        | "Plan" >> _step(dofns.Plan(job)).with_resource_hints(min_ram=PLANNING_RAM)
+        | "Plan" >> _step(Plan(job)).with_resource_hints(min_ram=PLANNING_RAM)
         | "SpreadShards" >> _Spread()
-        | "WriteShard" >> _step(dofns.WriteShard(job, report_name, threads))
+        | "WriteShard" >> _step(WriteShard(job, report_name, threads))
         | "AwaitShards" >> _Gather()
-        | "Commit" >> _step(dofns.Commit(job, report_name))
+        | "Commit" >> _step(Commit(job, report_name))
         # So that a runner which retries the raising of a refusal does not repeat the commit.
         | "AwaitCommit" >> _Gather()
-        | "Conclude" >> beam.ParDo(dofns.Conclude()).with_output_types(Summary)
+        | "Conclude" >> beam.ParDo(Conclude()).with_output_types(Summary)
     )
 
 
@@ -137,3 +145,115 @@ def _by_number(element: Any) -> tuple[int, Any]:
 
 def _members(group: tuple[int, Iterable[Any]]) -> Iterator[Any]:
     yield from group[1]
+
+
+# The DoFns: `steps.py` with counters. Each passes on what is meant for a later one.
+
+
+def _count(name: str, amount: int) -> None:
+    Metrics.counter("shardkit", name).inc(amount)
+
+
+class _Step(beam.DoFn):  # type: ignore[misc]
+    def __init__(self, job: Job, report_name: str | None = None, threads: int = 1) -> None:
+        self.job, self.report_name, self.threads = job, report_name, threads
+
+    def start_bundle(self) -> None:
+        self.held: list[Any] = []  # until the bundle ends
+
+
+class Begin(_Step):
+    def process(self, seed: int) -> Iterator[Any]:
+        if seed == 0:
+            listers = host.pool.size if (host := host_of(self.job)) else _LISTERS
+            begun = steps.or_refusal(steps.begin, self.job, listers)
+            yield from [begun] if isinstance(begun, ShardkitError) else begun
+
+
+class ListSource(_Step):
+    def process(self, element: Any) -> Iterator[Any]:
+        if not isinstance(element, steps.ListTask):
+            yield element
+        elif host_of(self.job):
+            self.held.append(element)
+        else:
+            yield from self._counted(lambda: [steps.list_parts(self.job, element)])
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self.held and (host := host_of(self.job)):
+            listed = self._counted(lambda: list(host.list_all(self.held)))
+            yield from map(GlobalWindows.windowed_value, listed)
+
+    def _counted(self, listing: Callable[[], list[tuple[steps.Listed, int]]]) -> list[Any]:
+        results = steps.or_refusal(listing)
+        if isinstance(results, ShardkitError):
+            return [results]
+        _count("files_listed", sum(files for _, files in results))
+        return [listed for listed, _ in results]
+
+
+class StoreRows(_Step):
+    version = 0
+
+    def process(self, row: Any) -> Iterator[Any]:
+        self.held.append(row)
+        if len(self.held) == _ROWS_PER_BATCH:
+            yield steps.or_refusal(self._store)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self.held:
+            yield GlobalWindows.windowed_value(steps.or_refusal(self._store))
+
+    def _store(self) -> steps.Listed:
+        rows, self.held = self.held, []
+        self.version = self.version or steps.rows_version(self.job)
+        names = steps.store_listing(self.job, self.version, rows_table(rows, self.job.options))
+        _count("files_listed", len(rows))
+        return steps.Listed(None, names)
+
+
+class Plan(_Step):
+    def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[Any]:
+        planned = steps.or_refusal(steps.plan, group[1])
+        if isinstance(planned, ShardkitError):
+            yield planned
+        else:
+            _count("shards_planned", len(planned) - 1)
+            yield from planned
+
+
+class WriteShard(_Step):
+    def process(self, element: Any) -> Iterator[Any]:
+        if host_of(self.job):
+            self.held.append(element)
+        if not isinstance(element, WriteTask):
+            yield element
+        elif not host_of(self.job):
+            self._counted(lambda: [steps.write(element, self.threads)])
+
+    def finish_bundle(self) -> None:
+        tasks = [element for element in self.held if isinstance(element, WriteTask)]
+        if tasks and (host := host_of(self.job)):
+            run = next(element for element in self.held if isinstance(element, Run))
+            self._counted(lambda: host.write_all(run, tasks))
+
+    def _counted(self, writing: Callable[[], list[dict[str, int]]]) -> None:
+        # Only a failure stops the other tasks, which could go on for hours.
+        if isinstance(results := steps.or_refusal(writing), ShardkitError):
+            report_failure(self.job, self.report_name, results)
+            raise results
+        for counts in results:
+            for name, amount in counts.items():
+                _count(name, amount)
+
+
+class Commit(_Step):
+    def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[Any]:
+        yield report(self.job, self.report_name, steps.commit(self.job, next(iter(group[1]))))
+
+
+class Conclude(beam.DoFn):  # type: ignore[misc]
+    def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[Any]:
+        if isinstance(outcome := next(iter(group[1])), ShardkitError):
+            raise outcome
+        yield outcome

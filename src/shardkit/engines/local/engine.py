@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from shardkit.commit.protocol import CommitProtocol
 from shardkit.engines import stages
-from shardkit.engines.local.decoders import Decoders
+from shardkit.engines.local.decoders import Decoders, Quarantine
 from shardkit.engines.local.pool import Attempt, Pool
-from shardkit.engines.local.quarantine import Quarantine
 from shardkit.engines.local.worker import tick
 from shardkit.progress import Progress
 from shardkit.sources.base import Source

@@ -1,4 +1,4 @@
-"""Starting workers as copies of this process, which saves each a quarter second of imports."""
+"""Starting workers as copies of this process, which saves a pack about half a second."""
 
 from __future__ import annotations
 

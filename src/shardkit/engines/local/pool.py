@@ -34,10 +34,12 @@ class _Call:
 class Pool:
     def __init__(self, size: int, preload: str, *, fork: bool = False) -> None:
         self.size, self._preload = size, preload
-        # These load while we prepare. Later ones are never forked, since threads run by then.
+        # Two workers start now, to load while the caller prepares. Only these may be forked: by the
+        # time more are needed, this process has threads.
         self._idle = [Worker(preload, fork=fork) for _ in range(min(size, 2))]
         self._busy: dict[Worker, _Call] = {}
-        self._last = 0  # calls take about equally long, so this many run in the last round
+        # Calls take about equally long, so the last round has this many. They share all the cores.
+        self._last_round = 0
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +61,7 @@ class Pool:
     ) -> Iterator[R]:
         """Yield the results as they come. A first try that is silent for `patience` is stopped."""
         waiting = deque(_Call(item) for item in items)
-        self._last = len(items) % self.size
+        self._last_round = len(items) % self.size
         while waiting or self._busy:
             self._start(function, waiting)
             ready = wait([worker.connection for worker in self._busy], timeout=1)
@@ -86,7 +88,7 @@ class Pool:
 
     def _start(self, function: Callable[..., Any], waiting: deque[_Call]) -> None:
         while waiting and len(self._busy) < self.size:
-            threads = -(-self.size // self._last) if len(waiting) <= self._last else 1
+            threads = -(-self.size // self._last_round) if len(waiting) <= self._last_round else 1
             call = waiting.popleft()
             worker = self._idle.pop() if self._idle else Worker(self._preload)
             self._busy[worker] = call
