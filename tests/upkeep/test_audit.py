@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import shardkit
 from shardkit.format.manifest import Manifest
-from shardkit.upkeep import auditing
+from shardkit.upkeep import audit
 from tests.support.inline import contents, pack
 from tests.support.sources import class_names, jpeg, write_tree
 
@@ -114,7 +114,7 @@ def test_the_arrays_agree_with_plain_loops_and_what_is_kept_is_clean(records):
         }
     )
     manifest = Manifest(id="", classes=["a", "b", "c"], splits={name: [] for name in SPLITS})
-    result, why = auditing.audit_census("", manifest, pa.concat_tables([census[:3], census[3:]]))
+    result, why = audit.audit_rows("", manifest, pa.concat_tables([census[:3], census[3:]]))
     found = result.leaks, result.group_leaks, result.conflicts, result.duplicates
     assert tuple(finding.count for finding in found) == counts(records)
     kept = [record for record, reason in zip(records, why, strict=True) if reason < 0]
@@ -132,7 +132,7 @@ def test_the_list_never_replaces_a_file_of_the_dataset(flawed, tmp_path, name):
 
 
 def test_too_many_records_are_refused_at_once(flawed, monkeypatch):
-    monkeypatch.setattr(auditing, "MAX_RECORDS", 7)
+    monkeypatch.setattr(audit, "MAX_RECORDS", 7)
     with pytest.raises(shardkit.ShardkitError, match="DuckDB"):
         shardkit.audit(flawed)
 

@@ -7,10 +7,11 @@ import pytest
 
 import shardkit
 from shardkit.format import index
-from shardkit.planning import settings
+from shardkit.planning import recorded_options
 from shardkit.storage.local import LocalStore
-from shardkit.upkeep import origins, repairing
-from shardkit.upkeep.workshop import Workshop
+from shardkit.upkeep.repair import run
+from shardkit.upkeep.repair import source as commit_source
+from shardkit.upkeep.repair.staging import Staging
 from tests.support.inline import contents, pack, skipped, work_files
 from tests.support.sources import flip_bit, jpeg, snapshot, write_tree
 
@@ -61,8 +62,10 @@ def test_the_manifest_and_key_tables_bring_back_all_else_with_one_scan_a_commit(
 ):
     write_tree(source, [f"train/elk/{n}.jpg" for n in range(4)])
     pack(source, packed, append=True, seed=1, num_shards=2)
-    before, scans, scan = snapshot(packed), [], origins.commit_keys
-    monkeypatch.setattr(origins, "commit_keys", lambda *a: scans.append(a[1].version) or scan(*a))
+    before, scans, scan = snapshot(packed), [], commit_source.commit_keys
+    monkeypatch.setattr(
+        commit_source, "commit_keys", lambda *a: scans.append(a[1].version) or scan(*a)
+    )
     remove(packed, "*.tfrecord", "index/*", "*.txt", "*.jsonl", "[df]*.json")
     assert shardkit.repair(packed).ok
     assert snapshot(packed) == before
@@ -70,7 +73,7 @@ def test_the_manifest_and_key_tables_bring_back_all_else_with_one_scan_a_commit(
 
 
 def test_more_rows_than_fit_in_memory_are_repaired_in_batches(packed, monkeypatch):
-    monkeypatch.setattr(repairing, "_ROWS_AT_ONCE", 15)
+    monkeypatch.setattr(run, "_ROWS_AT_ONCE", 15)
     before = snapshot(packed)
     remove(packed, "*.tfrecord")
     assert shardkit.repair(packed).ok
@@ -128,9 +131,11 @@ def test_other_codec_versions_are_named_when_they_give_other_bytes(source, dest,
     write_tree(source, {"a.png": png})
     pack(source, dest)
     remove(dest, "*.tfrecord")
-    rules, codecs = settings.image_rules, settings.codecs()
-    monkeypatch.setattr(settings, "image_rules", lambda options: rules({**options, "quality": 50}))
-    monkeypatch.setattr(settings, "codecs", lambda: {**codecs, "pillow": "99.0"})
+    rules, codecs = recorded_options.image_rules, recorded_options.codecs()
+    monkeypatch.setattr(
+        recorded_options, "image_rules", lambda options: rules({**options, "quality": 50})
+    )
+    monkeypatch.setattr(recorded_options, "codecs", lambda: {**codecs, "pillow": "99.0"})
     (problem,) = shardkit.repair(dest).problems
     assert f"pillow was {codecs['pillow']} and is now 99.0" in problem.message
 
@@ -180,7 +185,7 @@ def test_quick_never_makes_an_index_from_a_damaged_shard(packed):
     assert not (packed / INDEX).exists()
 
 
-@pytest.mark.parametrize("moment", [(Workshop, "install"), (LocalStore, "replace")])
+@pytest.mark.parametrize("moment", [(Staging, "install"), (LocalStore, "replace")])
 def test_an_append_that_commits_during_a_repair_loses_nothing(
     packed, source, newer_parquet, monkeypatch, moment
 ):

@@ -8,7 +8,7 @@ from PIL import Image
 
 import shardkit
 from shardkit.format.manifest import Manifest
-from shardkit.upkeep import dataset_report
+from shardkit.upkeep import report
 from tests.support.inline import pack
 from tests.support.sources import jpeg, write_tree
 
@@ -45,7 +45,7 @@ def test_many_classes_and_noisy_pictures_stay_within_a_few_megabytes(source, des
 
 
 def test_a_large_dataset_is_sampled_and_the_page_says_so(packed, out, monkeypatch):
-    monkeypatch.setattr(dataset_report, "MAX_RECORDS", 20)
+    monkeypatch.setattr(report, "MAX_RECORDS", 20)
     shardkit.report(packed, out)
     assert re.search(r"sample of\s+1[67] records", out.read_text(encoding="utf-8"))
 
@@ -54,12 +54,12 @@ def test_a_large_dataset_is_sampled_and_the_page_says_so(packed, out, monkeypatc
 def test_the_sample_is_bounded_and_keeps_a_small_split_whole(packed, records):
     manifest = Manifest.decode((packed / "manifest.json").read_bytes(), "")
     shard = manifest.splits["val"][0]._replace(records=records)
-    chosen = dataset_report._sample(
+    chosen = report._sample(
         replace(manifest, splits={"train": [shard] * 99_999, "val": [shard] * 8})
     )
     shards = sum(map(len, chosen.values()))
     assert chosen["val"] == list(range(8))
-    assert shards == min(dataset_report.MAX_SHARDS, dataset_report.MAX_RECORDS // records)
+    assert shards == min(report.MAX_SHARDS, report.MAX_RECORDS // records)
 
 
 def test_a_dataset_in_a_bucket_gets_its_page_there(gcs, uploaded):

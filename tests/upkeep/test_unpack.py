@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import shardkit
-from shardkit.upkeep.targets import safe_name
+from shardkit.upkeep.safe_folder import safe_name
 from tests.support.inline import pack
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 

@@ -13,7 +13,7 @@ from shardkit.cli.help import Command
 from shardkit.text import counted, some
 
 if TYPE_CHECKING:
-    from shardkit.upkeep.auditing import Audit, Member
+    from shardkit.upkeep.audit import Audit, Member
 
 _EXAMPLES = 3
 

@@ -37,8 +37,7 @@ from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.reading.cache import Cache
 from shardkit.reading.manifests import MANIFEST_COPY, find_manifest, load_manifest
-from shardkit.storage import Store
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, Store
 
 _TRIES = 8  # of a write that other runs can get in the way of
 _ABORT = "abort"

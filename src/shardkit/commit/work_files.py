@@ -31,8 +31,7 @@ from shardkit.format.manifest import (
     parse_commit,
     parse_key_table,
 )
-from shardkit.storage import Store
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, Store
 
 Decision = str | dict[str, Any]
 """To commit: the name of the PendingCommit's file. To abort: "abort", or a dict that says why."""

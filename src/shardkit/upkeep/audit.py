@@ -14,12 +14,12 @@ from shardkit.format.manifest import Manifest
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.sources import columns
-from shardkit.sources.folders import TRAINING
+from shardkit.sources.base import TRAINING
 from shardkit.stages.job import Location
 from shardkit.storage import Access, open_store
-from shardkit.upkeep.census import every_shard, take_census
+from shardkit.upkeep.duplicate_sets import REASONS, Flags, Numbers, Sets, split_ranks, to_drop
+from shardkit.upkeep.index_rows import every_shard, read_index_rows
 from shardkit.upkeep.outputs import checked_output, write_output
-from shardkit.upkeep.repeats import REASONS, Flags, Numbers, Sets, split_ranks, to_drop
 
 COLUMNS = ("key", "label", "content_hash", "group")
 MAX_RECORDS = 100_000_000
@@ -88,48 +88,48 @@ def audit(
             "memory. Query index/*.parquet with DuckDB instead."
         )
     with reporting(progress) as display:
-        census = take_census(store, manifest, every_shard(manifest), COLUMNS, display)
+        index_rows = read_index_rows(store, manifest, every_shard(manifest), COLUMNS, display)
         display.stage("Comparing")
-        result, why = audit_census(store.url, manifest, census)
+        result, why = audit_rows(store.url, manifest, index_rows)
     if out:
-        write_output(out, _exclusions(manifest, census, why), access)
+        write_output(out, _exclusions(manifest, index_rows, why), access)
     return result
 
 
-def audit_census(path: str, manifest: Manifest, census: pa.Table) -> tuple[Audit, Numbers]:
-    """Return the findings, and for each row what `to_drop` says."""
+def audit_rows(path: str, manifest: Manifest, index_rows: pa.Table) -> tuple[Audit, Numbers]:
+    """Return the findings, and for each row why to drop it: a position in REASONS, or -1."""
     ranks = split_ranks(list(manifest.splits))
-    images = Sets.sharing(census, "content_hash", ranks)
-    groups = Sets.sharing(census, "group", ranks)
+    images = Sets.sharing(index_rows, "content_hash", ranks)
+    groups = Sets.sharing(index_rows, "group", ranks)
     within = images.by_split()
 
     def finding(sets: Sets, flagged: Flags) -> Finding:
-        return _finding(manifest, census, sets.only(flagged))
+        return _finding(manifest, index_rows, sets.only(flagged))
 
     leaks, group_leaks = (finding(sets, sets.any(sets.outranked())) for sets in (images, groups))
-    why = to_drop(len(census), images, groups)
+    why = to_drop(len(index_rows), images, groups)
     result = Audit(
         ok=not (leaks.count or group_leaks.count),
         path=path,
         version=manifest.version,
-        records=len(census),
+        records=len(index_rows),
         leaks=leaks,
         group_leaks=group_leaks,
         conflicts=finding(images, images.in_conflict()),
         duplicates=finding(within, within.any(~within.first)),
-        small_classes=_small_classes(manifest, census),
+        small_classes=_small_classes(manifest, index_rows),
         to_drop=int((why >= 0).sum()),
     )
     return result, why
 
 
-def _finding(manifest: Manifest, census: pa.Table, sets: Sets) -> Finding:
+def _finding(manifest: Manifest, index_rows: pa.Table, sets: Sets) -> Finding:
     bounds = np.append(np.flatnonzero(sets.first), len(sets.rows))
     splits, names = list(manifest.splits), [*manifest.classes, None]
     examples = []
     for number in np.argsort(-np.diff(bounds), kind="stable")[:_EXAMPLES]:
         one = sets.only(np.arange(bounds[number], bounds[number + 1]))
-        rows = (census.slice(row, 1).to_pylist()[0] for row in _telling(one))
+        rows = (index_rows.slice(row, 1).to_pylist()[0] for row in _examples_of(one))
         examples.append(
             [
                 Member(splits[r["split"]], r["position"], r["key"], names[r["label"]], r["group"])
@@ -139,17 +139,17 @@ def _finding(manifest: Manifest, census: pa.Table, sets: Sets) -> Finding:
     return Finding(len(bounds) - 1, len(sets.rows), examples)
 
 
-def _telling(one: Sets) -> list[int]:
+def _examples_of(one: Sets) -> list[int]:
     """Choose a few rows of a set, first those that bring another split or label."""
     firsts = [np.sort(np.unique(by, return_index=True)[1]) for by in (one.rank, one.label)]
     order = np.concatenate([*firsts, np.arange(min(len(one.rows), _MEMBERS))])
     return list(dict.fromkeys(one.rows[order].tolist()))[:_MEMBERS]
 
 
-def _small_classes(manifest: Manifest, census: pa.Table) -> dict[str, int]:
-    label, size = census["label"].to_numpy(), len(manifest.classes)
+def _small_classes(manifest: Manifest, index_rows: pa.Table) -> dict[str, int]:
+    label, size = index_rows["label"].to_numpy(), len(manifest.classes)
     trains = np.array([split in TRAINING for split in manifest.splits])
-    in_train = trains[census["split"].to_numpy()]
+    in_train = trains[index_rows["split"].to_numpy()]
     overall = np.bincount(label[label >= 0], minlength=size)
     trained = np.bincount(label[in_train & (label >= 0)], minlength=size)
     counts = trained if trained.any() else overall
@@ -159,8 +159,8 @@ def _small_classes(manifest: Manifest, census: pa.Table) -> dict[str, int]:
     return {manifest.classes[number]: int(counts[number]) for number in ranked}
 
 
-def _exclusions(manifest: Manifest, census: pa.Table, why: Numbers) -> Iterator[bytes]:
-    table = census.select(["split", "key"]).append_column("why", pa.array(why)).filter(why >= 0)
+def _exclusions(manifest: Manifest, index_rows: pa.Table, why: Numbers) -> Iterator[bytes]:
+    table = index_rows.select(["split", "key"]).append_column("why", pa.array(why)).filter(why >= 0)
     splits, quoted = list(manifest.splits), json.JSONEncoder().encode
     for part in columns.slices(table.sort_by([("split", "ascending"), ("key", "ascending")])):
         yield "".join(

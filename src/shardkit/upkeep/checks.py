@@ -1,4 +1,4 @@
-"""A dataset's files against the checksums in its manifest."""
+"""Checking one file against the manifest's checksum, and finding a shard's damaged records."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from google_crc32c import value as crc32c
 
 from shardkit.errors import DamagedDataset, NotFound, StorageError
-from shardkit.format import layout
+from shardkit.format import frames, layout
 from shardkit.format.manifest import Checksum
 from shardkit.reading.checksums import checksum_of
 from shardkit.reading.index import Block, Index
@@ -103,6 +104,22 @@ def stored_frames(shards: Shards, index: Index, size: int) -> Generator[memoryvi
             yield frame if index.is_intact(row, row + 1, frame) else None
 
 
+def walk_frames(store: Store, name: str) -> Generator[bytes | None]:
+    """Like `stored_frames`, for a shard without an index: each frame's length leads to the next.
+
+    A damaged length ends the walk.
+    """
+    if (found := store.stat(name)) is None:
+        return
+    with store.open(name) as file:
+        while header := file.read(frames.HEADER_BYTES):
+            size = int.from_bytes(header[:8], "little")
+            if header != frames.header(size) or size > found.size - file.tell():
+                return
+            payload, footer = file.read(size), file.read(frames.FOOTER_BYTES)
+            yield header + payload + footer if footer == frames.masked(crc32c(payload)) else None
+
+
 def _read_block(shards: Shards, block: Block, size: int) -> bytes:
     start = block.rows.offset[block.start]
     if start >= size:
@@ -127,7 +144,7 @@ def _index(shards: Shards, number: int, found: Stat | None) -> tuple[Index | Non
 
 
 def _read_fault(store: Store, error: StorageError) -> Fault:
-    """A disk's read error is a fault of that file. A service's says nothing about the file."""
+    """Blame the file for a disk's read error. A bucket's error may be an outage, so raise it."""
     if isinstance(error, NotFound):
         return MISSING
     if store.remote:

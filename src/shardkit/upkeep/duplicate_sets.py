@@ -1,4 +1,7 @@
-"""Records that share an image or a group, found and weighed as arrays."""
+"""The audit's arithmetic: sets of records that share an image or a group, and which to drop.
+
+It is all done on arrays, since an audit may hold a hundred million records.
+"""
 
 from __future__ import annotations
 
@@ -25,22 +28,29 @@ def split_ranks(splits: Sequence[str]) -> Numbers:
 
 
 class Sets:
-    """Rows of a census, arranged so that those with one value lie together, the best first."""
+    """Records that share a value with another, each set's together and its best record first.
+
+    Each array has an item per record: its row in the table, a number for the shared value, its
+    split's rank and its label. The best has the lowest rank, then a label, then the first key.
+    """
 
     def __init__(self, rows: Numbers, value: Numbers, rank: Numbers, label: Numbers) -> None:
         self.rows, self.value, self.rank, self.label = rows, value, rank, label
 
     @classmethod
-    def sharing(cls, census: pa.Table, column: str, ranks: Numbers) -> Sets:
+    def sharing(cls, index_rows: pa.Table, column: str, ranks: Numbers) -> Sets:
         """Find the rows whose value in `column` is not null and occurs more than once."""
-        encoded = pc.dictionary_encode(census[column])
+        encoded = pc.dictionary_encode(index_rows[column])
         value = np.concatenate([part.indices.fill_null(-1).to_numpy() for part in encoded.chunks])
         counts = np.bincount(value + 1)
         counts[0] = 0
         rows = np.flatnonzero(counts[value + 1] > 1)
-        rank, label = ranks[census["split"].to_numpy()[rows]], census["label"].to_numpy()[rows]
+        rank, label = (
+            ranks[index_rows["split"].to_numpy()[rows]],
+            index_rows["label"].to_numpy()[rows],
+        )
         by = {"value": value[rows], "rank": rank, "bare": label < 0}
-        table = pa.table({**by, "key": census["key"].take(rows)})
+        table = pa.table({**by, "key": index_rows["key"].take(rows)})
         order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
         return cls(rows, value[rows], rank, label).only(order.to_numpy())
 
@@ -54,6 +64,7 @@ class Sets:
 
     @cached_property
     def first(self) -> Flags:
+        """Flag the best record of each set."""
         return _changes(self.value)
 
     @cached_property
@@ -69,7 +80,7 @@ class Sets:
         return np.asarray(self.rank != self.rank[self.first][self._number])
 
     def in_conflict(self) -> Flags:
-        """Flag the rows of sets that have two labels. Having none is no disagreement."""
+        """Flag the rows of sets that have two labels. An unlabelled record conflicts with none."""
         highest = np.maximum.reduceat(self.label, np.flatnonzero(self.first))
         return self.any((self.label >= 0) & (self.label != highest[self._number]))
 

@@ -1,4 +1,4 @@
-"""The indexes of many shards as one table."""
+"""The rows of many shards' indexes as one table, a row per record."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def every_shard(manifest: Manifest) -> dict[str, Sequence[int]]:
     return {split: range(len(shards)) for split, shards in manifest.splits.items()}
 
 
-def take_census(
+def read_index_rows(
     store: Store,
     manifest: Manifest,
     chosen: Mapping[str, Sequence[int]],
@@ -40,7 +40,7 @@ def take_census(
     def read(place: tuple[Shards, int, int, int]) -> pa.Table:
         shards, code, number, start = place
         index = shards.table(number, columns)
-        values = {name: _roomy(index[name]) for name in columns}
+        values = {name: _as_large_text(index[name]) for name in columns}
         split = np.full(len(index), code, np.int32)
         return pa.table({**values, "split": split, "position": start + np.arange(len(index))})
 
@@ -53,6 +53,6 @@ def take_census(
     return pa.concat_tables(tables)
 
 
-def _roomy(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow's ordinary text ends at 2 GB a column."""
+def _as_large_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow's ordinary string type holds only 2 GB a column, and the keys may be more."""
     return column.cast(pa.large_string()) if column.type == pa.string() else column

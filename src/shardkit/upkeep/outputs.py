@@ -1,4 +1,4 @@
-"""What commands write where the user says."""
+"""Files that commands write for the user, such as a report: whole, and never over the dataset."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from shardkit.errors import StorageError, UsageError
 from shardkit.format import layout, tfds
 from shardkit.format.manifest import Manifest
 from shardkit.stages.job import Location
-from shardkit.storage import Access, Store, canonical, is_remote, open_file, relative_to
-from shardkit.storage.base import WORK
+from shardkit.storage import WORK, Access, Store, canonical, is_remote, open_file, relative_to
 
 _OWN = (
     layout.MANIFEST,

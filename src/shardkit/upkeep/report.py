@@ -2,40 +2,57 @@
 
 from __future__ import annotations
 
+import base64
+import io
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
+from shardkit.errors import DamagedDataset
 from shardkit.format.manifest import Manifest
 from shardkit.options import flag
 from shardkit.pages import render
-from shardkit.planning.settings import DEFAULTS, shaped_by
-from shardkit.progress import reporting
+from shardkit.planning.recorded_options import DEFAULTS, shaped_by
+from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
+from shardkit.reading.shards import Shards
 from shardkit.sources import columns
 from shardkit.stages.job import Location
-from shardkit.storage import Access, open_store
-from shardkit.upkeep import auditing, figures
-from shardkit.upkeep.census import take_census
-from shardkit.upkeep.figures import short, spread
+from shardkit.storage import Access, Store, open_store
+from shardkit.storage.threads import map_ahead
+from shardkit.upkeep import report_figures as figures
+from shardkit.upkeep.audit import COLUMNS, SMALL_CLASS, Member, audit_rows
+from shardkit.upkeep.index_rows import read_index_rows
 from shardkit.upkeep.outputs import checked_output, write_output
-from shardkit.upkeep.thumbnails import Spot, thumbnails
+from shardkit.upkeep.report_figures import short, spread
+
+Spot = tuple[str, int]
+"""A split, and a record's position in it."""
+
 
 MAX_RECORDS = 2_000_000
 MAX_SHARDS = 2_000
 
-_COLUMNS = (*auditing.COLUMNS, "width", "height", "image_length", "note")
+_COLUMNS = (*COLUMNS, "width", "height", "image_length", "note")
+# How many of each the page shows.
 _SHEET = 48
 _CONVERTED = 12
 _SETS = 4
 _MEMBERS = 3
 _COMMITS = 20
+_THUMBNAIL_SIDE = 200
+_MAX_SHOWN_BYTES = 32 << 20
+_MAX_SHOWN_PIXELS = 80_000_000
 
 
 class Card(NamedTuple):
+    """A record's thumbnail and its caption."""
+
     spot: Spot
     title: str
     key: str
@@ -59,16 +76,16 @@ def report(
     manifest = load_manifest(store)
     path = checked_output(out, store, manifest)
     with reporting(progress) as display:
-        census = take_census(store, manifest, _sample(manifest), _COLUMNS, display)
-        audit, _ = auditing.audit_census(store.url, manifest, census)
-        sheet = _cards(manifest, census, _sheet_rows(census))
-        converted = _cards(manifest, census, _converted_rows(census))
+        index_rows = read_index_rows(store, manifest, _sample(manifest), _COLUMNS, display)
+        audit, _ = audit_rows(store.url, manifest, index_rows)
+        sheet = _cards(manifest, index_rows, _sheet_rows(index_rows))
+        converted = _cards(manifest, index_rows, _converted_rows(index_rows))
         findings = {
             name: [_members(members) for members in getattr(audit, name).examples[:_SETS]]
             for name in ("leaks", "group_leaks", "conflicts", "duplicates")
         }
         cards = [*sheet, *converted, *(c for sets in findings.values() for s in sets for c in s)]
-        pictures = thumbnails(store, manifest, (card.spot for card in cards), display)
+        pictures = _thumbnails(store, manifest, (card.spot for card in cards), display)
         page = render(
             "dataset.html",
             **_overview(manifest),
@@ -79,12 +96,14 @@ def report(
                 f"{short(name, 60)} ({count})"
                 for name, count in list(audit.small_classes.items())[: figures.MOST_ROWS]
             ],
-            small_limit=auditing.SMALL_CLASS,
+            small_limit=SMALL_CLASS,
             sheet=sheet,
             converted_cards=converted,
             pictures=pictures,
-            classes=figures.class_section(manifest.classes, figures.class_counts(manifest, census)),
-            image_figures=figures.image_figures(census),
+            classes=figures.class_section(
+                manifest.classes, figures.class_counts(manifest, index_rows)
+            ),
+            image_figures=figures.image_figures(index_rows),
             skipped_examples=figures.skipped_examples(store),
         )
     write_output(path, [page.encode()], access)
@@ -92,7 +111,7 @@ def report(
 
 
 def _sample(manifest: Manifest) -> dict[str, Sequence[int]]:
-    """Choose shards within the limits. Small splits go first, and leave what they do not need."""
+    """Choose shards within the limits. Each split gets an equal share of what smaller ones left."""
     records, room = MAX_RECORDS, MAX_SHARDS
     chosen: dict[str, Sequence[int]] = {}
     splits = figures.largest_splits(manifest, MAX_SHARDS)
@@ -141,31 +160,31 @@ def _chosen(options: Mapping[str, Any]) -> str:
     return ", ".join(changed) or "the defaults"
 
 
-def _sheet_rows(census: pa.Table) -> list[int]:
+def _sheet_rows(index_rows: pa.Table) -> list[int]:
     """Stored order is shuffled, so evenly spaced records are a fair sample."""
-    rows = spread(len(census), _SHEET)
-    return list(rows[np.argsort(census["label"].to_numpy()[rows], kind="stable")].tolist())
+    rows = spread(len(index_rows), _SHEET)
+    return list(rows[np.argsort(index_rows["label"].to_numpy()[rows], kind="stable")].tolist())
 
 
-def _converted_rows(census: pa.Table) -> list[int]:
+def _converted_rows(index_rows: pa.Table) -> list[int]:
     """Choose one record of each kind of conversion, and then more."""
-    notes, _ = columns.codes(census["note"])
+    notes, _ = columns.codes(index_rows["note"])
     rows = np.flatnonzero(notes >= 0)
     firsts = rows[np.unique(notes[rows], return_index=True)[1]]
     return list(dict.fromkeys([*firsts.tolist(), *rows[:_CONVERTED].tolist()]))[:_CONVERTED]
 
 
-def _cards(manifest: Manifest, census: pa.Table, rows: Sequence[int]) -> list[Card]:
+def _cards(manifest: Manifest, index_rows: pa.Table, rows: Sequence[int]) -> list[Card]:
     splits, names, cards = list(manifest.splits), [*manifest.classes, None], []
     for number in rows:
-        (row,) = census.slice(number, 1).to_pylist()
+        (row,) = index_rows.slice(number, 1).to_pylist()
         split, size = splits[row["split"]], f"{row['width']}\N{MULTIPLICATION SIGN}{row['height']}"
         spot = split, row["position"]
         cards.append(_card(spot, names[row["label"]], row["key"], size, row["note"]))
     return cards
 
 
-def _members(members: Sequence[auditing.Member]) -> list[Card]:
+def _members(members: Sequence[Member]) -> list[Card]:
     return [
         _card((m.split, m.position), m.class_name, m.key, m.group and f"group {m.group}")
         for m in members[:_MEMBERS]
@@ -175,3 +194,42 @@ def _members(members: Sequence[auditing.Member]) -> list[Card]:
 def _card(spot: Spot, class_name: str | None, key: str, *details: str | None) -> Card:
     title = "no label" if class_name is None else short(class_name, 60)
     return Card(spot, title, short(key), short(", ".join(filter(None, (spot[0], *details)))))
+
+
+def _thumbnails(
+    store: Store, manifest: Manifest, spots: Iterable[Spot], display: Progress
+) -> dict[Spot, str]:
+    """Return a data: URL for each record, or a few words on why it has none."""
+    wanted = sorted(set(spots))
+    splits = {split: Shards(store, manifest, split) for split in dict(wanted)}
+    display.stage("Drawing thumbnails", len(wanted))
+    drawn = map_ahead(
+        lambda spot: _thumbnail(splits[spot[0]], spot[1]), wanted, threads=8 if store.remote else 2
+    )
+    result = {}
+    with closing(drawn):
+        for spot, picture in zip(wanted, drawn, strict=True):
+            result[spot] = picture
+            display.advance(1)
+    return result
+
+
+def _thumbnail(shards: Shards, position: int) -> str:
+    shard, row = (int(found[0]) for found in shards.places(np.array([position])))
+    index = shards.index(shard)
+    if (
+        index.length[row] > _MAX_SHOWN_BYTES
+        or index.width[row] * index.height[row] > _MAX_SHOWN_PIXELS
+    ):
+        return "too large to show"
+    encoded = io.BytesIO()
+    try:
+        # Leave EXIF behind: a browser would apply its orientation, and training does not.
+        with Image.open(io.BytesIO(shards.record(shard, row).image), formats=["JPEG"]) as image:
+            image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+            image.convert("RGB").save(encoded, "JPEG", quality=70, comment=b"")
+    except DamagedDataset:
+        return "damaged: run shardkit verify"
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return "does not decode"
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

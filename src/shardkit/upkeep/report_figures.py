@@ -20,7 +20,7 @@ from shardkit.pages.numbers import compact
 from shardkit.stages.summary import added_by
 from shardkit.storage import Store
 from shardkit.text import format_size
-from shardkit.upkeep.repeats import Numbers
+from shardkit.upkeep.duplicate_sets import Numbers
 
 MOST_ROWS = 50
 
@@ -90,9 +90,9 @@ def _with_extremes(values: Numbers) -> list[int]:
     return sorted({int(s[pick(values[s])]) for s in stretches for pick in (np.argmin, np.argmax)})
 
 
-def class_counts(manifest: Manifest, census: pa.Table) -> dict[str, Numbers]:
+def class_counts(manifest: Manifest, index_rows: pa.Table) -> dict[str, Numbers]:
     """Return the records of each class in the largest splits. The last class is "no label"."""
-    label, code = census["label"].to_numpy(), census["split"].to_numpy()
+    label, code = index_rows["label"].to_numpy(), index_rows["split"].to_numpy()
     size, splits = len(manifest.classes) + 1, list(manifest.splits)
     return {
         split: np.bincount(label[code == splits.index(split)] % size, minlength=size)
@@ -128,8 +128,10 @@ def class_section(classes: Sequence[str], counts: Mapping[str, Numbers]) -> dict
     return {"figures": figures, "header": header, "rows": rows, "used": len(ranked)}
 
 
-def image_figures(census: pa.Table) -> list[Figure]:
-    width, height, size = (census[name].to_numpy() for name in ("width", "height", "image_length"))
+def image_figures(index_rows: pa.Table) -> list[Figure]:
+    width, height, size = (
+        index_rows[name].to_numpy() for name in ("width", "height", "image_length")
+    )
     outliers = [pick(side) for side in (width, height) for pick in (np.argmin, np.argmax)]
     dots = np.append(spread(len(width), _DOTS), outliers)
     series = {"": (width[dots].tolist(), height[dots].tolist())}

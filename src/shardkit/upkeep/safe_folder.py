@@ -1,4 +1,4 @@
-"""Files written under one folder: never outside it, and never over another."""
+"""How `unpack` writes files named by keys: never outside its folder, never over another file."""
 
 from __future__ import annotations
 
@@ -13,16 +13,15 @@ from typing import Literal
 import xxhash
 
 from shardkit.errors import Conflict, StorageError
-from shardkit.storage import Access, Store, is_remote, open_store
-from shardkit.storage.names import unescape_name
+from shardkit.storage import Access, Store, is_remote, open_store, unescape_name
 
 Result = Literal["written", "present", "blocked"]
 Put = Callable[[str, bytes], Result]
 
 _NAME_BYTES = 255
-_NO_NAMES = {"": "%2F", ".": "%2E", "..": "%2E%2E"}
+_ESCAPED_PARTS = {"": "%2F", ".": "%2E", "..": "%2E%2E"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL  # which follows no link either
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL  # O_EXCL also refuses to follow a link
 # Something else has the name, or this file system takes no such name.
 _BLOCKED = (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
 
@@ -34,12 +33,12 @@ def safe_name(key: str) -> str:
 
 def _safe_part(part: str) -> str:
     if len(raw := unescape_name(part)) <= _NAME_BYTES:
-        return _NO_NAMES.get(part, part)
+        return _ESCAPED_PARTS.get(part, part)
     return f"{part[:45]}~{xxhash.xxh3_64_hexdigest(raw)}~{part[-10:]}"
 
 
 @contextmanager
-def target(folder: str, access: Access) -> Iterator[Put]:
+def folder_writer(folder: str, access: Access) -> Iterator[Put]:
     """Yield `put(safe name, data)`. A file that holds these bytes already is "present"."""
     if is_remote(folder):
         yield partial(_put_object, open_store(folder, access))
@@ -95,7 +94,7 @@ def _create(parent: int, name: bytes, data: bytes) -> Result:
     try:
         descriptor = os.open(name, _NEW_FILE, 0o666, dir_fd=parent)
     except FileExistsError:
-        return "present" if _holds(parent, name, data) else "blocked"
+        return "present" if _has_content(parent, name, data) else "blocked"
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -105,7 +104,7 @@ def _create(parent: int, name: bytes, data: bytes) -> Result:
     return "written"
 
 
-def _holds(parent: int, name: bytes, data: bytes) -> bool:
+def _has_content(parent: int, name: bytes, data: bytes) -> bool:
     found = os.stat(name, dir_fd=parent, follow_symlinks=False)
     if not stat.S_ISREG(found.st_mode) or found.st_size != len(data):
         return False

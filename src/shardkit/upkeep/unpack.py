@@ -21,9 +21,9 @@ from shardkit.stages.job import Location
 from shardkit.storage import Access, Store, canonical, is_remote, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some
-from shardkit.upkeep.census import every_shard, take_census
+from shardkit.upkeep.index_rows import every_shard, read_index_rows
 from shardkit.upkeep.outputs import check_apart
-from shardkit.upkeep.targets import Result, safe_name, target
+from shardkit.upkeep.safe_folder import Result, folder_writer, safe_name
 
 _JPEG_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif")
 _NAMED = 100
@@ -90,7 +90,7 @@ def unpack(
 
 
 def _keys_repeat(store: Store, manifest: Manifest, display: Progress) -> bool:
-    keys = take_census(store, manifest, every_shard(manifest), ["key"], display)["key"]
+    keys = read_index_rows(store, manifest, every_shard(manifest), ["key"], display)["key"]
     return bool(pc.count_distinct(keys).as_py() < len(keys))
 
 
@@ -128,6 +128,7 @@ def _files(
         with closing(shards.read(blocks)) as runs:
             for record in (record for run in runs for record in run):
                 key = record.key
+                # A converted image is a JPEG now, whatever its key says.
                 misleading = key in notes and not key.lower().endswith(_JPEG_ENDINGS)
                 name = safe_name(key + ".jpg" * misleading)
                 yield _File(f"{split}/{name}" if by_split else name, name != key, record.image)
@@ -137,7 +138,7 @@ def _write(
     files: Iterable[_File], folder: str, access: Access, by_split: bool, display: Progress
 ) -> Unpacked:
     counts, blocked, renamed = Counter[Result](), list[str](), 0
-    with target(folder, access) as put:
+    with folder_writer(folder, access) as put:
 
         def place(file: _File) -> tuple[_File, Result]:
             return file, put(file.name, file.data)

@@ -1,22 +1,37 @@
-"""`verify`: is every file of a dataset what its manifest says? It writes nothing."""
+"""`verify`: is every file of a dataset what its manifest says? It writes nothing.
+
+Shards, indexes and key tables have checksums in the manifest. The derived files have none, so they
+are made again and compared. Last, no other file may lie where a glob for shards would take it. An
+append may run meanwhile, so what looks wrong is first checked against the commit in progress.
+"""
 
 from __future__ import annotations
 
+import re
 import time
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
+from shardkit.commit.derived import derived_files
+from shardkit.commit.protocol import CommitProtocol
+from shardkit.commit.work_files import folder_of, folders_up_to
+from shardkit.format import layout
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
+from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import find_copy, load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Location
-from shardkit.storage import Access, Store, open_store
+from shardkit.storage import WORK, Access, Store, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
-from shardkit.upkeep.checks import Problem, check_shard, file_fault, problem
-from shardkit.upkeep.surroundings import derived_problems, is_settled, strays
+from shardkit.upkeep.checks import MISSING, Problem, check_shard, file_fault, problem
+
+_SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5}\.(?(1)parquet|tfrecord)")
+_STALE = "stale", "does not agree with the manifest"
+_STRAY = "stray", "is not part of the dataset, but a glob for its files would take it. Move it away"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +69,14 @@ def verify(
 
 
 def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool) -> Verification:
+    """`verify` for an open dataset. A repair begins with it."""
     started = time.monotonic()
     present = {
         name: found
         for folder in ("", "index", "keys")
         for name, found in store.files(folder, recursive=False).items()
     }
-    stray, arriving = strays(store, manifest, present)
+    stray, arriving = _stray_files(store, manifest, present)
     splits = [Shards(store, manifest, split) for split in manifest.splits]
     places = [(shards, number) for shards in splits for number in range(len(shards.entries))]
     entries = [shards.entries[number] for shards, number in places]
@@ -82,9 +98,10 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
     ]
     problems += of_tables
     warnings = _rollback_warning(store, manifest)
-    settled = is_settled(store, manifest)
-    derived = derived_problems(store, manifest, exact=not quick and not of_tables)
-    if derived and settled and is_settled(store, manifest):
+    # Asked before and after reading them, since a commit may begin or end in between.
+    due = _derived_files_are_due(store, manifest)
+    derived = _derived_problems(store, manifest, exact=not quick and not of_tables)
+    if derived and due and _derived_files_are_due(store, manifest):
         problems += derived
     elif derived:
         warnings.append(_unfinished(f"has yet to write {counted(len(derived), 'derived file')}"))
@@ -119,3 +136,45 @@ def _rollback_warning(store: Store, manifest: Manifest) -> list[str]:
 
 def _unfinished(state: str) -> str:
     return f"A commit {state}. If no pack is running, run the last `shardkit pack` command again."
+
+
+def _derived_problems(store: Store, manifest: Manifest, *, exact: bool) -> list[Problem]:
+    """Unless `exact`, the key tables are not read, and skipped.jsonl's lines are only counted."""
+    wanted = dict(derived_files(store, manifest)) if exact else tfds_files(manifest)
+    lines = sum(manifest.commits[-1].left_out.values())
+    problems = []
+    for name in dict.fromkeys([layout.SKIPPED, *wanted]):
+        if (data := CommitProtocol(store).find(name)) is None:
+            problems.append(problem(name, MISSING))
+        elif data != wanted[name] if name in wanted else data.count(b"\n") != lines:
+            problems.append(problem(name, _STALE))
+    return problems
+
+
+def _derived_files_are_due(store: Store, manifest: Manifest) -> bool:
+    """Say whether the derived files should match `manifest`: no commit is still writing them."""
+    finishing = store.children(folder_of(manifest.commits[-1].plan), 1)
+    return not finishing and load_manifest(store).version == manifest.version
+
+
+def _stray_files(
+    store: Store, manifest: Manifest, present: Collection[str]
+) -> tuple[list[Problem], int]:
+    """Return the files that pass for shards or indexes, and how many more a commit is adding."""
+    prefixes = tuple(f"{split}-" for split in manifest.splits)
+    alike = {name for name in present if name.startswith(prefixes) or _SHARD_LIKE.fullmatch(name)}
+    if not (unknown := alike.difference(manifest.checksums())):
+        return [], 0
+    # Look at the work first and then at the manifest. A commit deletes its work only after it is
+    # in the manifest, so one of the two names its files.
+    arriving = unknown.intersection(_being_committed(store, manifest))
+    unknown.difference_update(arriving, load_manifest(store).checksums())
+    return [problem(name, _STRAY) for name in sorted(unknown)], len(arriving)
+
+
+def _being_committed(store: Store, manifest: Manifest) -> Iterator[str]:
+    """Yield the final names of the files that commits later than `manifest` are moving in."""
+    for folder in folders_up_to(store, load_manifest(store).version + 1):
+        pending = CommitProtocol(store).pending_commit(folder.removeprefix(f"{WORK}/"))
+        if pending and pending.commit.version > manifest.version:
+            yield from (target for _, target in pending.moves)

@@ -12,13 +12,13 @@ from google_crc32c import extend
 from xxhash import xxh3_128_digest
 
 from shardkit import images
-from shardkit.format import index, layout
+from shardkit.format import frames, index, layout
 from shardkit.format.manifest import Checksum
 from shardkit.reading.shards import Shards
 from shardkit.text import counted
-from shardkit.upkeep.origins import Origin
-from shardkit.upkeep.walking import contents, walk
-from shardkit.upkeep.workshop import Prevented, Workshop
+from shardkit.upkeep.checks import walk_frames
+from shardkit.upkeep.repair.source import CommitSource
+from shardkit.upkeep.repair.staging import CannotRebuild, Staging
 from shardkit.writing.sinks import write_parquet
 
 UNKNOWN_NOTE = "converted"
@@ -33,24 +33,25 @@ def scan_shard(shards: Shards, number: int) -> pa.Table:
 
     def rows() -> Iterator[tuple[Any, ...]]:
         nonlocal offset, crc
-        for frame in walk(shards.store, shards.name(number)):
-            if frame is None or (held := contents(frame)) is None:
-                raise Prevented(_NOT_SOUND)
-            place = offset, len(frame), offset + held.image_start, len(held.image)
+        for frame in walk_frames(shards.store, shards.name(number)):
+            if frame is None or (held := frames.contents_of(frame)) is None:
+                raise CannotRebuild(_NOT_SOUND)
+            image = frame[held.image_start : held.image_end]
+            place = offset, len(frame), offset + held.image_start, len(image)
             offset, crc = offset + len(frame), extend(crc, frame)
-            sums = crc, xxh3_128_digest(held.image)
+            sums = crc, xxh3_128_digest(image)
             yield held.key, held.label, *place, held.width, held.height, *sums, None, None
 
     remaining, batches = rows(), []
     while batch := list(islice(remaining, _ROWS_PER_GROUP)):
         batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=index.SCHEMA))
     if (offset, crc) != shards.entries[number].data:
-        raise Prevented(_NOT_SOUND)
+        raise CannotRebuild(_NOT_SOUND)
     return pa.Table.from_batches(batches, index.SCHEMA)
 
 
 def rebuild_index(
-    workshop: Workshop, shards: Shards, number: int, origin: Origin, rows: pa.Table | None
+    staging: Staging, shards: Shards, number: int, source: CommitSource, rows: pa.Table | None
 ) -> tuple[pa.Table, Checksum]:
     """Install a Parquet index, whose checksum the caller must record if it is a new one.
 
@@ -59,34 +60,34 @@ def rebuild_index(
     name, table = layout.index_name(shards.split, number), scan_shard(shards, number)
     if rows is not None:
         if rows["key"].to_pylist() != table["key"].to_pylist():
-            raise Prevented("its shard and the key table name different records")
+            raise CannotRebuild("its shard and the key table name different records")
         table = _with(table, "group", rows["group"].to_pylist())
-    if origin.commit.converted:
+    if source.commit.converted:
         notes, unknown = _notes(
-            table, origin.stand_in_rows(table) if rows is None else rows, origin
+            table, source.stand_in_rows(table) if rows is None else rows, source
         )
         table = _with(table, "note", notes)
         if unknown:
-            workshop.warnings.append(
+            staging.warnings.append(
                 f"{name}: without the source, the notes of {counted(unknown, 'record')} say "
                 f'only "{UNKNOWN_NOTE}".'
             )
-    draft = workshop.new_name()
+    staged = staging.new_name()
     groups = (table.slice(at, _ROWS_PER_GROUP) for at in range(0, len(table), _ROWS_PER_GROUP))
-    checksum = write_parquet(workshop.store, draft, index.SCHEMA, groups, index.PARQUET_OPTIONS)
+    checksum = write_parquet(staging.store, staged, index.SCHEMA, groups, index.PARQUET_OPTIONS)
     if rows is None and checksum != shards.entries[number].index:
-        workshop.warnings.append(
+        staging.warnings.append(
             f"{name}: its key table was damaged too, so any groups that it had are lost, "
             "and any notes that the source does not give."
         )
-    workshop.install(draft, name)
+    staging.install(staged, name)
     return table, checksum
 
 
-def rebuild_idx(workshop: Workshop, shards: Shards, number: int, table: pa.Table) -> Checksum:
-    """Install the text index of a sound Parquet one."""
-    draft, checksum = workshop.draft([index.idx_lines(table)])
-    workshop.install(draft, layout.idx_name(shards.split, number))
+def rebuild_idx(staging: Staging, shards: Shards, number: int, table: pa.Table) -> Checksum:
+    """Install the text index, made from the rows of a sound Parquet one."""
+    staged, checksum = staging.write([index.idx_lines(table)])
+    staging.install(staged, layout.idx_name(shards.split, number))
     return checksum
 
 
@@ -95,16 +96,17 @@ def _with(table: pa.Table, name: str, values: list[str | None]) -> pa.Table:
     return table.set_column(at, index.SCHEMA.field(at), pa.array(values, pa.string()))
 
 
-def _notes(table: pa.Table, rows: pa.Table, origin: Origin) -> tuple[list[str | None], int]:
+def _notes(table: pa.Table, rows: pa.Table, source: CommitSource) -> tuple[list[str | None], int]:
     """Convert the source files again to learn what was done. Also count where that fails."""
     digests, known = table["content_hash"].to_pylist(), {}
-    with suppress(Prevented), closing(origin.verdicts(rows)) as verdicts:
+    with suppress(CannotRebuild), closing(source.verdicts(rows)) as verdicts:
         for row, verdict in enumerate(verdicts):
             if (
                 isinstance(verdict, images.Accepted)
                 and xxh3_128_digest(verdict.data) == digests[row]
             ):
                 known[row] = verdict.note
+    # Where the source cannot tell, a size other than the file's still shows a conversion.
     resized = table["image_length"].to_numpy() != rows["size"].to_numpy()
     guessed = {row: UNKNOWN_NOTE for row in resized.nonzero()[0].tolist() if row not in known}
     done = known | guessed

@@ -26,8 +26,8 @@ from shardkit.reading.shards import Shards
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
-from shardkit.upkeep.origins import Origin
-from shardkit.upkeep.workshop import Prevented, Workshop
+from shardkit.upkeep.repair.source import CommitSource
+from shardkit.upkeep.repair.staging import CannotRebuild, Staging
 from shardkit.writing.sinks import write_key_table
 
 Rows = dict[tuple[str, str], dict[str, Any]]
@@ -37,29 +37,29 @@ _THREADS = 4
 
 
 def rebuild_keys(
-    workshop: Workshop, manifest: Manifest, origin: Origin, damaged: Collection[str]
+    staging: Staging, manifest: Manifest, source: CommitSource, damaged: Collection[str]
 ) -> KeyTable:
     """Install the table, whose checksum the caller must record if it is a new one.
 
     `damaged` names the key tables that must not be read.
     """
-    store, commit = workshop.store, origin.commit
+    store, commit = staging.store, source.commit
     then = manifest.at(commit.version)
     name, schema = layout.keys_name(commit.version), keys.schema(then.meta)
     sound = [c for c in manifest.commits if layout.keys_name(c.version) not in damaged]
     try:
-        shards = dict(_shard_rows(store, then, origin, schema))
+        shards = dict(_shard_rows(store, then, source, schema))
     except DamagedDataset as error:
-        raise Prevented(
+        raise CannotRebuild(
             "it is made from its commit's shards and indexes, one of which is damaged"
         ) from error
     packed = pa.concat_tables(shards.values())
-    skipped = _described(_skipped_only_here(store, manifest, sound), packed, origin)
+    skipped = _described(_skipped_only_here(store, manifest, sound), packed, source)
 
     def staged(packed: pa.Table, skipped: Rows) -> tuple[str, KeyTable]:
         table = pa.concat_tables([packed, pa.Table.from_pylist(list(skipped.values()), schema)])
         table = table.sort_by([("key", "ascending"), ("split", "ascending")])
-        file, size = workshop.new_name(), keys.ROWS_PER_GROUP
+        file, size = staging.new_name(), keys.ROWS_PER_GROUP
         groups = (table.slice(at, size) for at in range(0, len(table), size))
         return file, write_key_table(store, file, schema, groups)
 
@@ -69,15 +69,15 @@ def rebuild_keys(
             break
     else:
         proven = map_ahead(
-            lambda place: _with_proven_versions(store, then, place, shards[place], origin),
+            lambda place: _with_proven_versions(store, then, place, shards[place], source),
             shards,
             threads=_THREADS,
         )
         packed = pa.concat_tables(proven)
         file, checksum = staged(packed, {at: row | {"version": 0} for at, row in skipped.items()})
         if lost := _losses(commit, packed):
-            workshop.warnings.append(f"{name} finds every record again. It lost {'; '.join(lost)}.")
-    workshop.install(file, name)
+            staging.warnings.append(f"{name} finds every record again. It lost {'; '.join(lost)}.")
+    staging.install(file, name)
     return checksum
 
 
@@ -94,17 +94,17 @@ def _losses(commit: Commit, packed: pa.Table) -> list[str]:
 
 
 def _shard_rows(
-    store: Store, manifest: Manifest, origin: Origin, schema: pa.Schema
+    store: Store, manifest: Manifest, source: CommitSource, schema: pa.Schema
 ) -> Iterator[tuple[tuple[str, int], pa.Table]]:
     """Yield each shard's place and rows, with the sizes and versions that the files have today."""
     # JSON is wanted as the text that was stored.
     as_text = {name: "string" if kind == "json" else kind for name, kind in manifest.meta.items()}
     for split in manifest.splits:
         shards = Shards(store, replace(manifest, meta=as_text), split)
-        for number in manifest.added(origin.commit.version, split):
+        for number in manifest.added(source.commit.version, split):
             index = shards.table(number, ["group", "note"])
             rows = index.select(["key", "label", "group", "image_length", "note"]).to_pylist()
-            for row, stat in zip(rows, origin.stats(index["key"].to_pylist()), strict=True):
+            for row, stat in zip(rows, source.stats(index["key"].to_pylist()), strict=True):
                 size = stat.size if row.pop("note") and stat else row["image_length"]
                 row.update(split=split, shard=number, path=row["key"], size=size)
                 row["version"] = stat.version if stat else 0
@@ -117,11 +117,11 @@ def _shard_rows(
 
 
 def _with_proven_versions(
-    store: Store, manifest: Manifest, place: tuple[str, int], rows: pa.Table, origin: Origin
+    store: Store, manifest: Manifest, place: tuple[str, int], rows: pa.Table, source: CommitSource
 ) -> pa.Table:
     """Set the version to 0, for unknown, where the file no longer gives the stored image."""
     index = Shards(store, manifest, place[0]).table(place[1], ["content_hash", "note"])
-    versions = pc.if_else(pa.array(origin.still_gives(rows, index)), rows["version"], 0)
+    versions = pc.if_else(pa.array(source.still_gives(rows, index)), rows["version"], 0)
     return rows.set_column(rows.schema.get_field_index("version"), "version", versions)
 
 
@@ -137,7 +137,7 @@ def _skipped_only_here(store: Store, manifest: Manifest, sound: Collection[Commi
         rows = []
     if Counter(row["reason"] for row in rows) != expected:
         # Forgetting them would let an append pack what was excluded.
-        raise Prevented(
+        raise CannotRebuild(
             f"{layout.SKIPPED}, the only other list of what was left out, is damaged too. Restore "
             "one of the two from a copy"
         )
@@ -170,7 +170,7 @@ def _skipped_elsewhere_too(
             yield rows
 
 
-def _described(skipped: Rows, packed: pa.Table, origin: Origin) -> Rows:
+def _described(skipped: Rows, packed: pa.Table, source: CommitSource) -> Rows:
     """Add what skipped.jsonl does not say: each file's size and version today, and a label.
 
     The label serves only to notice a changed source, so that of the folder's other images will do.
@@ -182,7 +182,7 @@ def _described(skipped: Rows, packed: pa.Table, origin: Origin) -> Rows:
         distinct = pairs.group_by(["folder", "label"], use_threads=False).aggregate([])
         for pair in distinct.to_pylist():
             labels[pair["folder"]].append(pair["label"])
-    stats = origin.stats([key for key, _ in skipped])
+    stats = source.stats([key for key, _ in skipped])
     for row, stat in zip(skipped.values(), stats, strict=True):
         near = labels[row["key"][: row["key"].rfind("/") + 1]]
         size, version = stat or (-1, 0)

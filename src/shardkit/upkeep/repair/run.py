@@ -24,13 +24,13 @@ from shardkit.stages.job import Location
 from shardkit.storage import Access, canonical, is_remote, open_store
 from shardkit.storage.threads import available_cores, map_ahead
 from shardkit.upkeep.checks import Problem, file_fault
-from shardkit.upkeep.index_repair import rebuild_idx, rebuild_index
-from shardkit.upkeep.key_repair import rebuild_keys
-from shardkit.upkeep.manifest_repair import restore_manifest
-from shardkit.upkeep.origins import Origin, Place, rows_of
-from shardkit.upkeep.shard_repair import ShardRepair
-from shardkit.upkeep.verification import examine
-from shardkit.upkeep.workshop import Prevented, Workshop
+from shardkit.upkeep.repair.indexes import rebuild_idx, rebuild_index
+from shardkit.upkeep.repair.key_tables import rebuild_keys
+from shardkit.upkeep.repair.manifest import restore_manifest
+from shardkit.upkeep.repair.shards import ShardRepair
+from shardkit.upkeep.repair.source import CommitSource, Place, rows_of
+from shardkit.upkeep.repair.staging import CannotRebuild, Staging
+from shardkit.upkeep.verify import examine
 
 _ROWS_AT_ONCE = 4_000_000  # of the key table: about 1 GB
 _MOST_THREADS = 16
@@ -70,23 +70,23 @@ def repair(
             "for a list, that of its images."
         )
     store = open_store(dest, access)
-    workshop = Workshop(store)
+    staging = Staging(store)
     try:
         manifest = load_manifest(store)
     except DamagedDataset as damage:
-        workshop.warnings += restore_manifest(store, damage)
-        workshop.installed.append(layout.MANIFEST)
+        staging.warnings += restore_manifest(store, damage)
+        staging.installed.append(layout.MANIFEST)
         manifest = load_manifest(store)
     with reporting(progress) as display:
         found = examine(store, manifest, display, quick=quick)
         problems, warnings = found.problems, found.warnings
         try:
             if problems:
-                problems = _Repairer(workshop, manifest, problems, root, access).run(display)
+                problems = _Repairer(staging, manifest, problems, root, access).run(display)
         except ShardkitError:  # not on Ctrl-C, which must not wait for storage
-            workshop.clear()
+            staging.clear()
             raise
-        workshop.clear()
+        staging.clear()
     try:
         CommitProtocol(store).keep_copy()
     except StorageError as error:  # a sound dataset may be read-only
@@ -95,23 +95,26 @@ def repair(
     return Repair(
         ok=not problems,
         path=store.url,
-        repaired=sorted(set(workshop.installed) - remaining),
+        repaired=sorted(set(staging.installed) - remaining),
         problems=problems,
-        warnings=warnings + sorted(workshop.warnings),
+        warnings=warnings + sorted(staging.warnings),
         seconds=time.monotonic() - started,
     )
 
 
 class _Repairer:
+    """Works through the problems. What cannot be rebuilt gets an obstacle, which says why not."""
+
     def __init__(
         self,
-        workshop: Workshop,
+        staging: Staging,
         manifest: Manifest,
         problems: Sequence[Problem],
         root: str | None,
         access: Access,
     ) -> None:
-        self._workshop, self._store, self._manifest = workshop, workshop.store, manifest
+        self._staging, self._store, self._manifest = staging, staging.store, manifest
+        self._protocol = CommitProtocol(self._store)
         self._root, self._access = root, access
         self._damaged = {problem.file: problem for problem in problems}
         self._obstacles: dict[str, str] = {}
@@ -128,10 +131,11 @@ class _Repairer:
         self._mend_derived()
         return self._remaining()
 
-    def _origin(self, commit: Commit) -> Origin:
-        return Origin(commit, self._root or commit.root, self._access)
+    def _source(self, commit: Commit) -> CommitSource:
+        return CommitSource(commit, self._root or commit.root, self._access)
 
     def _places(self, commit: Commit) -> list[Place]:
+        """Return the commit's shards that are damaged, or have a damaged index."""
         return [
             (split, number)
             for split in commit.shards
@@ -140,6 +144,7 @@ class _Repairer:
         ]
 
     def _batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
+        """Group shards so that the key table's rows for one group fit in memory."""
         batch, rows = [], 0
         for split, number in places:
             batch.append((split, number))
@@ -151,8 +156,8 @@ class _Repairer:
             yield batch
 
     def _mend_shards(self, commit: Commit, places: Sequence[Place], display: Progress) -> None:
-        sound = layout.keys_name(commit.version) not in self._damaged
-        rows = rows_of(self._store, commit, places) if sound else {}
+        keys_are_sound = layout.keys_name(commit.version) not in self._damaged
+        rows = rows_of(self._store, commit, places) if keys_are_sound else {}
         entries = map_ahead(
             lambda place: self._mend_shard(commit, place, rows.get(place)),
             places,
@@ -165,33 +170,33 @@ class _Repairer:
                     renewed[split, number] = entry
                 display.advance(1)
         if renewed:
-            self._workshop.record(self._manifest.id, partial(_with_shards, renewed))
+            self._protocol.amend(self._manifest.id, partial(_with_shards, renewed))
 
     def _mend_shard(self, commit: Commit, place: Place, rows: pa.Table | None) -> Shard:
         """Return the shard's entry, with the checksums that its indexes have now."""
-        (split, number), workshop, origin = place, self._workshop, self._origin(commit)
+        (split, number), staging, source = place, self._staging, self._source(commit)
         shards = self._splits[split]
         name, index_name, idx_name = layout.shard_files(split, number)
         entry, indexed = shards.entries[number], index_name not in self._damaged
         if name in self._damaged:
             index = shards.load_index(number) if indexed else None
             try:
-                ShardRepair(shards, number, self._manifest.classes, origin, index, rows).run(
-                    workshop
+                ShardRepair(shards, number, self._manifest.classes, source, index, rows).run(
+                    staging
                 )
-            except Prevented as obstacle:
+            except CannotRebuild as obstacle:
                 self._obstacles[name] = str(obstacle)
         try:
             if indexed:
                 table = shards.table(number)
             elif name in self._obstacles:
-                raise Prevented("it is made from its shard, which is damaged")
+                raise CannotRebuild("it is made from its shard, which is damaged")
             else:
-                table, checksum = rebuild_index(workshop, shards, number, origin, rows)
+                table, checksum = rebuild_index(staging, shards, number, source, rows)
                 entry = entry._replace(index=checksum)
             if idx_name in self._damaged:
-                entry = entry._replace(idx=rebuild_idx(workshop, shards, number, table))
-        except Prevented as obstacle:
+                entry = entry._replace(idx=rebuild_idx(staging, shards, number, table))
+        except CannotRebuild as obstacle:
             self._obstacles[index_name] = self._obstacles[idx_name] = str(obstacle)
         return entry
 
@@ -202,31 +207,33 @@ class _Repairer:
                 continue
             manifest = load_manifest(self._store)  # with the indexes just recorded
             try:
-                checksum = rebuild_keys(self._workshop, manifest, self._origin(commit), damaged)
-            except Prevented as obstacle:
+                checksum = rebuild_keys(self._staging, manifest, self._source(commit), damaged)
+            except CannotRebuild as obstacle:
                 self._obstacles[name] = str(obstacle)
             else:
-                self._workshop.record(manifest.id, partial(_with_keys, commit.version, checksum))
+                self._protocol.amend(manifest.id, partial(_with_keys, commit.version, checksum))
                 damaged.remove(name)
 
     def _mend_derived(self) -> None:
         names = self._damaged.keys() & {layout.SKIPPED, *tfds_files(self._manifest)}
-        keyless = any(name.startswith("keys/") for name in self._obstacles)
-        if keyless:
+        keys_lost = any(name.startswith("keys/") for name in self._obstacles)
+        if keys_lost:
             self._obstacles[layout.SKIPPED] = "it is made from a key table, which is damaged"
         written = 0
         # An append that commits meanwhile may see its newer files overwritten: then write again.
         while names and (manifest := load_manifest(self._store)).version != written:
-            files = tfds_files(manifest) if keyless else dict(derived_files(self._store, manifest))
+            files = (
+                tfds_files(manifest) if keys_lost else dict(derived_files(self._store, manifest))
+            )
             for name in sorted(names & files.keys()):
-                self._workshop.install(self._workshop.draft([files[name]])[0], name)
+                self._staging.install(self._staging.write([files[name]])[0], name)
             written = manifest.version
 
     def _remaining(self) -> list[Problem]:
-        """Read back what was installed: another repair may have cleared a draft away first."""
+        """Read back what was installed: another repair may have deleted our staged file first."""
         manifest, remaining = load_manifest(self._store), []
         checksums = manifest.checksums()
-        installed = set(self._workshop.installed)
+        installed = set(self._staging.installed)
         for name, problem in self._damaged.items():
             if name in installed:
                 expected = checksums.get(name)

@@ -1,4 +1,4 @@
-"""Where a commit's records came from: their rows in its key table, and their source files."""
+"""Reading a commit's source again: which file each record came from, and what it gives today."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from shardkit import images
 from shardkit.errors import ShardkitError
 from shardkit.format.keys import schema as key_schema
 from shardkit.format.manifest import Commit
-from shardkit.planning import arrange, settings
+from shardkit.planning import recorded_options
+from shardkit.planning.balance import shuffled
 from shardkit.reading.key_tables import commit_keys
 from shardkit.sources import columns
-from shardkit.storage import Access, Stat, Store, open_store
-from shardkit.storage.names import unescape_name
+from shardkit.storage import Access, Stat, Store, open_store, unescape_name
 from shardkit.storage.threads import map_ahead
-from shardkit.upkeep.workshop import Prevented
+from shardkit.upkeep.repair.staging import CannotRebuild
 from shardkit.writing.fetching import fetch_rows
-from shardkit.writing.records import Verdict
+from shardkit.writing.shard_builder import Verdict
 
 Place = tuple[str, int]
 """A split, and the number of a shard in it."""
@@ -35,13 +35,15 @@ def rows_of(store: Store, commit: Commit, places: Collection[Place]) -> dict[Pla
     wanted = pa.array([number * len(splits) + splits.index(split) for split, number in places])
 
     def codes(rows: pa.Table) -> pa.ChunkedArray:
+        """Make one number of each row's split and shard, as in `wanted`."""
         split = pc.index_in(rows["split"], pa.array(splits))
         return pc.add(pc.multiply(rows["shard"].cast(pa.int64()), len(splits)), split)
 
     table = pa.concat_tables(
         rows.filter(pc.is_in(codes(rows), wanted)) for rows in commit_keys(store, commit)
     )
-    order = arrange.shuffled(columns.hashes(table["key"], commit.options["seed"]))
+    # A key table is sorted by key. The commit's seed gives the order within a shard.
+    order = shuffled(columns.hashes(table["key"], commit.options["seed"]))
     code = codes(table).to_numpy()[order]
     by_shard = code.argsort(kind="stable")
     table, code = table.take(order[by_shard]), code[by_shard]
@@ -52,7 +54,7 @@ def rows_of(store: Store, commit: Commit, places: Collection[Place]) -> dict[Pla
 
 
 @dataclass(frozen=True)
-class Origin:
+class CommitSource:
     """A commit's source, at the place where it lies now."""
 
     commit: Commit
@@ -65,19 +67,19 @@ class Origin:
             # A copy or a `touch` changes versions. The caller's checksum judges the content.
             rows = columns.with_column(rows, "version", pa.repeat(0, len(rows)))
         elif rows["offset"].null_count:
-            raise Prevented(f"the key table no longer says where in {self.root} its images lie")
-        rules = settings.image_rules(self.commit.options)
+            raise CannotRebuild(f"the key table no longer says where in {self.root} its images lie")
+        rules = recorded_options.image_rules(self.commit.options)
         batches = columns.slices(rows)
         try:
             with closing(fetch_rows(self.root, self.access, batches)) as files:
                 for file in files:
                     yield images.judge(file, rules) if isinstance(file, bytes) else file
         except ShardkitError as error:
-            raise Prevented(f"the source cannot be read: {error}".rstrip(".")) from error
+            raise CannotRebuild(f"the source cannot be read: {error}".rstrip(".")) from error
 
     def still_gives(self, rows: pa.Table, index: pa.Table) -> list[bool]:
         """Say for each row whether its file, at the row's version, gives the image in `index`."""
-        same, rules = [False] * len(rows), settings.image_rules(self.commit.options)
+        same, rules = [False] * len(rows), recorded_options.image_rules(self.commit.options)
         there = np.flatnonzero(rows["version"].to_numpy())
         digests, notes = (index[name].to_pylist() for name in ("content_hash", "note"))
         files = fetch_rows(self.root, self.access, columns.slices(rows.take(there)))
@@ -110,4 +112,4 @@ class Origin:
         return pa.Table.from_pylist(rows, key_schema({}))
 
     def other_codecs(self) -> list[str]:
-        return settings.differences(self.commit.codecs, settings.codecs())
+        return recorded_options.differences(self.commit.codecs, recorded_options.codecs())

@@ -1,34 +1,34 @@
-"""Where a repair makes files, and how they become part of the dataset."""
+"""Where a repair writes new files, out of readers' sight, before it moves them into place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shardkit.commit.protocol import CommitProtocol
 from shardkit.commit.work_files import unique
 from shardkit.errors import ShardkitError
-from shardkit.format.manifest import Checksum, Manifest
-from shardkit.storage import Store
-from shardkit.storage.base import WORK
+from shardkit.format.manifest import Checksum
+from shardkit.storage import WORK, Store
 from shardkit.writing.sinks import sink
 
-# A commit sweeps away only folders named for a version, so it never touches this one.
+# A commit deletes only the work folders that are named for a version, so it never touches this one.
 FOLDER = f"{WORK}/repairs"
 
 
-class Prevented(ShardkitError):
+class CannotRebuild(ShardkitError):
     """Says why one file cannot be rebuilt. The repair goes on with the others."""
 
 
 @dataclass
-class Workshop:
+class Staging:
+    """One repair's new files: which of them it has `installed`, and `warnings` about them."""
+
     store: Store
     installed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def draft(self, pieces: Iterable[bytes]) -> tuple[str, Checksum]:
-        """Write a file that no reader sees."""
+    def write(self, pieces: Iterable[bytes]) -> tuple[str, Checksum]:
+        """Stage a file, and return its temporary name and its checksum."""
         name = self.new_name()
         with sink(self.store, name) as file:
             for piece in pieces:
@@ -38,15 +38,11 @@ class Workshop:
     def new_name(self) -> str:
         return f"{FOLDER}/{unique()}"
 
-    def install(self, draft: str, name: str) -> None:
-        """Replace a file atomically."""
-        self.store.move([(draft, name)], overwrite=True)
+    def install(self, staged: str, name: str) -> None:
+        """Move a staged file to `name` in one step, over the damaged one."""
+        self.store.move([(staged, name)], overwrite=True)
         self.installed.append(name)
 
-    def record(self, dataset: str, change: Callable[[Manifest], Manifest]) -> None:
-        """Apply a change to the newest manifest, which an append may replace at any moment."""
-        CommitProtocol(self.store).amend(dataset, change)
-
     def clear(self) -> None:
-        """Remove all drafts, those of a repair that was killed too."""
+        """Remove all staged files, also those that a killed repair left."""
         self.store.delete_tree(FOLDER)

@@ -1,0 +1,1 @@
+from shardkit.upkeep.audit import audit as audit  # MOVED

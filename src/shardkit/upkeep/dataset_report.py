@@ -1,0 +1,1 @@
+from shardkit.upkeep.report import report as report  # MOVED

@@ -1,0 +1,1 @@
+from shardkit.upkeep.repair.run import repair as repair  # MOVED

@@ -1,0 +1,1 @@
+from shardkit.upkeep.unpack import unpack as unpack  # MOVED

@@ -1,0 +1,1 @@
+from shardkit.upkeep.verify import verify as verify  # MOVED
