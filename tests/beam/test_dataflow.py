@@ -23,7 +23,7 @@ from uv import find_uv_bin
 import shardkit
 from shardkit.beam import PackRows
 from shardkit.engines import stages
-from shardkit.engines.beam import dataflow, steps, watch
+from shardkit.engines.beam import dataflow, reports, steps
 from shardkit.engines.beam.wheel import build_wheel, worker_requirements
 from shardkit.planning import recorded_options
 from shardkit.progress import Progress
@@ -237,8 +237,8 @@ def test_progress_elsewhere_is_read_from_the_receipts(photos, dest, monkeypatch)
     run = stages.plan(run, map(run.source.list_part, stages.listing_parts(run, 1)))
     task = stages.write_tasks(run)[0]
     stages.write_shard(task)
-    monkeypatch.setattr(watch, "SECONDS_BETWEEN_LOOKS", 0.01)
-    with watch.watching(run, Heard()):
+    monkeypatch.setattr(reports, "SECONDS_BETWEEN_LOOKS", 0.01)
+    with reports.watching(run, Heard()):
         heard.wait()
     assert sum(counts) == task.records
 

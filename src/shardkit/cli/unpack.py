@@ -5,14 +5,14 @@ from __future__ import annotations
 import click
 
 import shardkit
-from shardkit.cli.common import DEST, JSON, cloud_options, show, show_json, warn
+from shardkit.cli.common import DEST, JSON, argument, cloud_options, show, show_json, warn
 from shardkit.cli.help import Command
 from shardkit.text import counted, some
 
 
 @click.command("unpack", cls=Command)
 @DEST
-@click.argument("folder", help="Where to write the files.")
+@argument("folder", help="Where to write the files.")
 @click.option("--key", multiple=True, metavar="KEY", help="Only this record. Repeat it for more.")
 @click.option("--split", metavar="NAME", help="Only this split.")
 @JSON
