@@ -10,7 +10,7 @@ from tests.support.sources import class_names, jpeg, write_tree
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "TF_CONFIG"):
+    for name in ("RANK", "WORLD_SIZE", "TF_CONFIG", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"):
         monkeypatch.delenv(name, raising=False)
 
 

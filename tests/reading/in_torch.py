@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import shardkit
-from shardkit.loading.crops import Crop
+from shardkit.loading.decoding import Job
 from shardkit.loading.nvjpeg import decode_tensors
 
 
@@ -78,7 +78,7 @@ def has_cuda():
     return torch.cuda.is_available()
 
 
-def through_tensors(batch, boxes, crop: Crop, refused):
+def through_tensors(path, refused, **options):
     """Run the GPU path's own code on the CPU, with Pillow in the place of nvJPEG."""
 
     def decoder(encoded):
@@ -88,7 +88,10 @@ def through_tensors(batch, boxes, crop: Crop, refused):
         images = [np.array(Image.open(io.BytesIO(file)).convert("RGB")) for file in files]
         return [torch.from_numpy(image).permute(2, 0, 1) for image in images]
 
-    return decode_tensors(batch, boxes, crop, decoder, "cpu").numpy()
+    feed = split(path).loader(5, **options)._feed
+    epoch = feed.epoch(feed.options.start_of(feed.options.epoch), feed.place())
+    (encoded,) = feed.encoded(epoch, epoch.windows(0))
+    return decode_tensors(Job(feed.decoder, encoded, seeded=False), decoder, "cpu").numpy()
 
 
 def with_tfrecord_package(path, shard):

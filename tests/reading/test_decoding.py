@@ -6,7 +6,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 import shardkit
 from shardkit.loading.crops import Crop
-from shardkit.loading.decoding import decode
+from shardkit.loading.options import Options
+from shardkit.loading.pixels import Target, with_pillow
 from tests.reading.pictures import FILES, centre, distance
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree
@@ -32,24 +33,26 @@ def test_a_centre_crop_is_pillows(pictures, threads):
 def test_a_large_picture_is_decoded_small(monkeypatch):
     sizes, resize = [], JpegImageFile.resize
     monkeypatch.setattr(JpegImageFile, "resize", lambda *a: sizes.append(a[0].size) or resize(*a))
-    crop = Crop.checked(48, "center", None, False)
+    target = Target(48, 48)
     for side in (400, 100):
-        decode("wide", FILES["a/wide.jpg"], [0, 0, side, side, 0], crop)
+        with_pillow.decode_into(
+            target.empty(1)[0], FILES["a/wide.jpg"], [0, 0, side, side], False, target
+        )
     assert sizes == [(88, 51), (351, 202)]
 
 
 @given(SIDES, SIDES, SIDES, st.sampled_from(["center", "random"]), st.floats(0.001, 1))
 def test_boxes_lie_inside_the_image(width, height, side, kind, area):
-    crop = Crop.checked((side, 224), kind, area, True)
-    boxes = crop.boxes_of(np.arange(50), np.full(50, width), np.full(50, height), 1)
-    assert (boxes[:, :2] >= 0).all() and (boxes[:, 2:4] >= 1).all()
-    assert (boxes[:, :2] + boxes[:, 2:4] <= (width, height)).all()
+    crop = Crop.of(Options(1, image_size=(side, 224), crop=kind, crop_area=area, flip=True))
+    boxes, _ = crop.boxes_of(np.arange(50), np.full(50, width), np.full(50, height), 1)
+    assert (boxes[:, :2] >= 0).all() and (boxes[:, 2:] - boxes[:, :2] >= 1).all()
+    assert (boxes[:, 2:] <= (width, height)).all()
 
 
 def test_crop_area_gives_imagenets_evaluation_crop():
-    crop = Crop.checked(224, "center", 0.875**2, False)
-    boxes = crop.boxes_of(np.arange(1), np.array([400]), np.array([256]), 1)
-    assert boxes.tolist() == [[88, 16, 224, 224, 0]]
+    crop = Crop.of(Options(1, image_size=224, crop_area=0.875**2))
+    boxes, mirrored = crop.boxes_of(np.arange(1), np.array([400]), np.array([256]), 1)
+    assert (boxes.tolist(), mirrored.tolist()) == ([[88, 16, 312, 240]], [False])
 
 
 def test_random_crops_and_flips_depend_on_the_epoch_and_not_on_the_layout(pictures):

@@ -3,7 +3,7 @@
 import json
 import tracemalloc
 from collections import Counter
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -11,21 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkit.errors import UsageError
-from shardkit.format.manifest import Checksum, Shard
 from shardkit.loading.epoch import Epoch
+from shardkit.loading.hashing import permute
 from shardkit.loading.order import BlockOrder
-from shardkit.loading.permutations import permute
+from shardkit.loading.records import Span
 from shardkit.loading.state import Identity, Layout, State
 
 IDENTITY = Identity("id", 1, "train")
 
 
-def shard(records, record_bytes=1000):
-    return Shard(records, Checksum(records * record_bytes, 0), Checksum(0, 0), Checksum(0, 0))
+def shard(records, record_bytes=1000, commit=0):
+    return Span(records, records * record_bytes, commit)
 
 
-def start(window_bytes=128_000_000, *, seed=0, epoch=0, shuffle=True):
-    return State(seed=seed, epoch=epoch, shuffle=shuffle, window_bytes=window_bytes)
+def start(window_bytes=128_000_000, *, seed=0, epoch=0, shuffle=True, format=2):
+    return State(seed=seed, epoch=epoch, shuffle=shuffle, window_bytes=window_bytes, format=format)
 
 
 def batches(epoch, layout, rank):
@@ -41,9 +41,9 @@ def batches(epoch, layout, rank):
     return [made[step % layout.workers][step // layout.workers] for step in range(len(epoch))]
 
 
-def steps(shards, state, layout, pad=False):
+def steps(shards, state, layout, pad=False, virtual_ranks=None):
     """Return every step's batches of all ranks."""
-    epoch = Epoch(shards, state, layout, pad=pad)
+    epoch = Epoch(shards, state, layout, pad=pad, virtual_ranks=virtual_ranks)
     ranks = [batches(epoch, layout, rank) for rank in range(layout.world_size)]
     return list(zip(*ranks, strict=True))
 
@@ -57,7 +57,9 @@ def saved(state):
 
 
 SPLITS = st.lists(
-    st.builds(shard, st.integers(1, 40), st.sampled_from([500, 700, 9000])), min_size=1, max_size=6
+    st.builds(shard, st.integers(1, 40), st.sampled_from([500, 700, 9000]), st.integers(0, 2)),
+    min_size=1,
+    max_size=6,
 )
 LAYOUTS = st.builds(Layout, st.integers(1, 9), st.integers(1, 6), st.integers(1, 3))
 STARTS = st.builds(
@@ -65,6 +67,7 @@ STARTS = st.builds(
     st.sampled_from([1, 20_000, 10**8]),
     seed=st.integers(0, 2**64 - 1),
     shuffle=st.booleans(),
+    format=st.integers(1, 2),
 )
 
 
@@ -135,11 +138,18 @@ def test_without_shuffling_one_rank_gets_the_stored_order():
     assert flat(made) == list(range(37))
 
 
-def test_orders_never_change_because_saved_states_stand_for_them():
-    shards = [shard(40_000, 3000)] * 20 + [shard(900, 110_000)] * 3
-    state = start(seed=5, epoch=2).after(Layout(8, 32, 2), 100)
+@pytest.mark.parametrize(
+    ("format", "expected"),
+    [
+        (1, [162792, 205316, 614025, 115285, 366162, 523364]),
+        (2, [391980, 164933, 110071, 274484, 755298, 783312]),
+    ],
+)
+def test_orders_never_change_because_saved_states_stand_for_them(format, expected):
+    shards = [shard(40_000, 3000, n // 8) for n in range(20)] + [shard(900, 110_000, 3)] * 3
+    state = saved(start(seed=5, epoch=2, format=format).after(Layout(8, 32, 2), 100))
     first = next(Epoch(shards, state, Layout(6, 64), pad=False).windows(4))
-    assert first.numbers[:6].tolist() == [162792, 205316, 614025, 115285, 366162, 523364]
+    assert first.numbers[:6].tolist() == expected
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 63, 64, 65, 1000])
@@ -148,9 +158,10 @@ def test_the_unbuilt_permutation_is_one(count):
 
 
 @pytest.mark.parametrize("window_bytes", [100_000, 128_000_000])
-def test_the_block_order_of_a_split_with_large_indexes_holds_every_record(window_bytes):
+@pytest.mark.parametrize("format", [1, 2])
+def test_the_block_order_of_a_split_with_large_indexes_holds_every_record(window_bytes, format):
     shards = [shard(50_021, 3000)] * 13 + [shard(77, 500_000)]
-    numbers = BlockOrder(shards, window_bytes, 3).numbers(np.arange(650_350))
+    numbers = BlockOrder(shards, window_bytes, 3, format).numbers(np.arange(650_350))
     assert np.array_equal(np.sort(numbers), np.arange(650_350))
 
 
@@ -166,14 +177,18 @@ def test_every_window_mixes_many_shards_old_and_appended_within_the_budget():
 @pytest.mark.parametrize(
     ("records", "record_bytes"), [(1160, 110_000), (7300, 110_000), (40_000, 3000), (10**5, 10_000)]
 )
-def test_a_share_of_a_gigabyte_is_long_runs_and_needs_few_indexes(records, record_bytes):
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_share_of_a_gigabyte_is_long_runs_and_needs_few_indexes(records, record_bytes, format):
     shards = [shard(records, record_bytes)] * 5000
     layout = Layout(5000 * records * record_bytes // 10**9, 64)
-    epoch = Epoch(shards, start(), layout, pad=False)
+    epoch = Epoch(shards, start(format=format), layout, pad=False)
     numbers = np.sort(np.concatenate([window.numbers for window in epoch.windows(17)]))
     share = len(numbers) * record_bytes
     assert share / (1 + (np.diff(numbers) != 1).sum()) > 3e6
-    assert len(np.unique(numbers // records)) * records * 64 < 0.2 * share
+    if format == 1:  # whole indexes
+        assert len(np.unique(numbers // records)) * records * 64 < 0.2 * share
+    else:  # their row groups
+        assert len(np.unique(numbers // 4096)) * min(records, 4096) * 64 < 0.2 * share
 
 
 def test_73_million_records_on_1024_ranks_are_even_in_bytes_and_take_little_memory():
@@ -195,3 +210,71 @@ def test_73_million_records_on_1024_ranks_are_even_in_bytes_and_take_little_memo
 def test_a_split_beyond_the_arithmetic_is_refused():
     with pytest.raises(UsageError, match="up to 3,000,000,000"):
         Epoch([shard(10**6)] * 3001, start(), Layout(1, 1), pad=False)
+
+
+@pytest.mark.parametrize("ranks", [1, 64])
+@pytest.mark.parametrize("record_bytes", [800, 3000])
+def test_an_append_of_like_images_is_in_every_step(ranks, record_bytes):
+    per_shard = 120_000_000 // record_bytes
+    shards = [shard(per_shard, record_bytes)] * (600_000 // per_shard)
+    epoch = Epoch([*shards, shard(60_000, record_bytes, 1)], start(), Layout(ranks, 256), pad=False)
+    for rank in range(ranks):
+        for numbers, _ in epoch.windows(rank):
+            new = numbers >= 600_000
+            assert abs(new.sum() - len(numbers) / 11) <= 1
+            assert new.reshape(-1, 256).any(axis=1).all()
+
+
+def test_a_window_draws_on_many_shards_however_large_their_indexes():
+    numbers, _ = next(
+        Epoch([shard(160_000, 800)] * 100, start(), Layout(1, 256), pad=False).windows(0)
+    )
+    assert len(set((numbers // 160_000).tolist())) >= 16
+
+
+def test_each_of_many_commits_is_in_every_window_in_proportion():
+    shards = [shard(3000, 3000, commit) for commit in range(110)]
+    for numbers, _ in Epoch(shards, start(), Layout(2, 256), pad=False).windows(1):
+        assert np.abs(np.bincount(numbers // 3000) - len(numbers) / 110).max() < 7
+
+
+WORLDS = st.sampled_from([1, 2, 3, 6])
+
+
+@given(SPLITS, STARTS, WORLDS, st.integers(1, 3), st.integers(1, 3), st.booleans())
+def test_virtual_ranks_give_the_same_global_batches_on_any_world_size(
+    shards, state, world_size, each, workers, pad
+):
+    whole = steps(shards, state, Layout(6, each), pad, 6)
+    made = steps(shards, state, Layout(world_size, 6 * each // world_size, workers), pad, 6)
+    assert [flat([step]) for step in made] == [flat([step]) for step in whole]
+    count = sum(s.records for s in shards)
+    assert len(flat(made)) == len(set(flat(made))) == (count if pad else count - count % (6 * each))
+
+
+@given(SPLITS, STARTS)
+def test_with_virtual_ranks_smaller_steps_add_up_to_the_large_ones(shards, state):
+    large, small = (steps(shards, state, Layout(size, 4), False, 4) for size in (4, 2))
+    for step, batch in enumerate(large):
+        assert sorted(flat([batch])) == sorted(flat(small[2 * step : 2 * step + 2]))
+
+
+@given(SPLITS, STARTS, WORLDS, LAYOUTS)
+def test_virtual_ranks_resume_at_any_step_on_any_layout(shards, state, world_size, other):
+    made, layout = steps(shards, state, Layout(2, 6), True, 6), Layout(world_size, 12 // world_size)
+    epoch = Epoch(shards, state, Layout(2, 6), pad=True, virtual_ranks=6)
+    for cut in range(len(made) + 1):
+        assert flat(steps(shards, saved(epoch.after(cut)), layout, True, 6)) == flat(made[cut:])
+        plain = steps(shards, saved(epoch.after(cut)), other, True)
+        assert sorted(flat(plain)) == sorted(flat(made[cut:]))
+
+
+@pytest.mark.parametrize("world_size", [1, 8, 64])
+def test_virtual_ranks_keep_to_the_budget_and_at_full_size_read_whole_blocks(world_size):
+    epoch = Epoch(
+        [shard(1160, 110_000)] * 500, start(), Layout(world_size, 64), pad=False, virtual_ranks=64
+    )
+    windows = [numbers for numbers, _ in islice(epoch.windows(0), 8)]
+    assert max(map(len, windows)) * 110_000 <= 128e6
+    if world_size == 64:
+        assert max((np.diff(np.sort(numbers)) != 1).sum() for numbers in windows) <= 33

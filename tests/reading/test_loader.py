@@ -130,7 +130,7 @@ def test_state_of_another_dataset_version_or_split_is_refused_by_name(uneven, an
 @pytest.mark.parametrize(
     "change",
     [
-        {"format": 2},
+        {"format": 3},
         {"epoch": "1"},
         {"window_bytes": 0},
         {"history": None},
@@ -165,6 +165,22 @@ def test_a_broken_state_is_refused_and_changes_nothing(train, change):
         ({"image_size": (1, 2, 3)}, "image_size"),
         ({"image_size": 8, "crop_area": 2}, "crop_area"),
         ({"image_size": 8, "threads": 0}, "threads"),
+        ({"resize": 8}, "resize.*Give image_size"),
+        ({"mean": np.zeros(3)}, "mean.*Give image_size"),
+        ({"image_size": 8, "resize": 7}, "too small"),
+        ({"image_size": 8, "resize": 9, "crop_area": 0.5}, "Give one"),
+        ({"image_size": 8, "interpolation": "cubic"}, "'bicubic'"),
+        ({"image_size": 8, "mean": [0.5, 0.5]}, "R, G and B"),
+        ({"image_size": 8, "mean": [123, 116, 103]}, "Divide yours by 255"),
+        ({"image_size": 8, "std": 0}, "std"),
+        ({"image_size": 8, "mean": 0.5, "dtype": np.uint8}, "need floats"),
+        ({"image_size": 8, "dtype": "int64"}, "dtype"),
+        ({"transform": [abs]}, "must be a function"),
+        ({"transform": abs, "sample_transform": abs}, "not both"),
+        ({"transform": abs, "image_size": 8, "mean": 0.5}, "Leave out mean"),
+        ({"on_damage": "ignore"}, "'raise' or 'skip'"),
+        ({"virtual_ranks": 4, "rank": 0, "world_size": 3}, "does not divide"),
+        ({"virtual_ranks": 8, "rank": 0, "world_size": 2}, "multiple of that, not 2"),
     ],
 )
 def test_a_wrong_argument_is_named(train, options, message):
@@ -266,13 +282,13 @@ def test_a_window_resumed_with_many_holes_takes_few_requests(heavy, gcs, monkeyp
 
 
 def test_resuming_at_any_step_reads_as_far_ahead_as_a_fresh_loop(train, monkeypatch):
-    asked, read = set(), train._store.read_excerpts
+    asked, read = set(), type(train._store).read_excerpts
 
-    def spy(ranges, ahead):
+    def spy(store, ranges, ahead):
         asked.add(ahead)
-        return read(ranges, ahead=ahead)
+        return read(store, ranges, ahead=ahead)
 
-    monkeypatch.setattr(train._store, "read_excerpts", spy)
+    monkeypatch.setattr(type(train._store), "read_excerpts", spy)
     loader = train.loader(4, memory=SMALL)
     for state in [loader.state_dict() for _ in loader]:
         loader.load_state_dict(state)

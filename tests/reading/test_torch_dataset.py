@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import shardkit
-from shardkit.loading.crops import Crop
-from shardkit.loading.decoding import decode
 from tests.reading.apart import call
 from tests.reading.pictures import FILES, centre, distance
 
@@ -89,16 +87,23 @@ def test_a_gpu_that_is_not_there_is_refused_at_once(in_torch, pictures):
 
 
 @pytest.mark.parametrize("refused", [None, "a/tall.jpg"])
-def test_the_gpu_paths_crops_and_flips_are_those_of_the_cpu(in_torch, pictures, refused):
-    train = shardkit.open_dataset(pictures)["train"]
-    (batch,) = train.loader(5, shuffle=False)
-    crop = Crop.checked((24, 32), "random", 0.3, True)
-    boxes = crop.boxes_of(np.arange(5), *np.array([(r.width, r.height) for r in train]).T, 1)
-    for mirrored in (0, 1):
-        boxes[:, 4] = (np.arange(5) + mirrored) % 2
-        images = in_torch("through_tensors", batch, boxes, crop, FILES.get(refused))
-        for key, image, box in zip(batch.keys, images, boxes.tolist(), strict=True):
-            assert distance(image, decode(key, FILES[key], box, crop)) < 3
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"crop": "random", "crop_area": 0.3},
+        {"resize": 40, "interpolation": "bicubic", "channels_first": True, "std": 1 / 255},
+    ],
+)
+def test_the_gpu_paths_crops_and_flips_are_those_of_the_cpu(in_torch, pictures, refused, options):
+    train, flips = shardkit.open_dataset(pictures)["train"], set()
+    for epoch in range(2):
+        given = {"image_size": (24, 32), "flip": True, "epoch": epoch, **options}
+        (batch,) = train.loader(5, **given)
+        images = in_torch("through_tensors", pictures, FILES.get(refused), **given)
+        assert (images.shape, images.dtype) == (batch.images.shape, batch.images.dtype)
+        assert max(map(distance, images, batch.images)) < 3
+        flips |= set(batch.flipped)
+    assert flips == {False, True}
 
 
 def test_a_split_is_a_map_style_dataset(in_torch, uneven, train):

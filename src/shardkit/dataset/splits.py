@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, TypeVar
 
 from shardkit.errors import DamagedDataset, UsageError
 from shardkit.format.manifest import Manifest
+from shardkit.loading.options import DataLoaderOptions, LoaderOptions, TfOptions
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.record import Record
 from shardkit.storage import Access, Store, open_store
@@ -20,10 +22,34 @@ from shardkit.storage import Access, Store, open_store
 if TYPE_CHECKING:
     from shardkit.loading.loader import Loader
     from shardkit.loading.torch_dataset import TorchDataset
+    from shardkit.loading.torch_loader import DataLoader
+    from shardkit.loading.windows import StoredRecords
     from shardkit.reading.key_tables import KeyFinder
     from shardkit.reading.shards import Shards
 
-_MEMORY = "256MB"
+P = ParamSpec("P")
+Given = TypeVar("Given")
+Reader = TypeVar("Reader")
+
+
+def _taking(
+    declared: Callable[P, Given],
+) -> Callable[[Callable[[Split, Given], Reader]], Callable[Concatenate[Split, P], Reader]]:
+    """Give a method the arguments of an options class, which it receives as one checked object."""
+
+    def decorate(
+        method: Callable[[Split, Given], Reader],
+    ) -> Callable[Concatenate[Split, P], Reader]:
+        @wraps(method)
+        def taking(self: Split, /, *args: P.args, **options: P.kwargs) -> Reader:
+            return method(self, declared(*args, **options))
+
+        own = inspect.signature(method)
+        shown = [own.parameters["self"], *inspect.signature(declared).parameters.values()]
+        vars(taking)["__signature__"] = own.replace(parameters=shown)  # for help() and editors
+        return taking
+
+    return decorate
 
 
 class Split:
@@ -66,109 +92,55 @@ class Split:
         place = self._locate(key)
         return place and self._shards.record(*place)
 
-    def loader(
-        self,
-        batch_size: int,
-        *,
-        rank: int | None = None,
-        world_size: int | None = None,
-        seed: int = 0,
-        epoch: int = 0,
-        shuffle: bool = True,
-        remainder: Literal["drop", "pad"] = "drop",
-        memory: int | str = _MEMORY,
-        image_size: int | tuple[int, int] | None = None,
-        crop: Literal["center", "random"] = "center",
-        crop_area: float | None = None,
-        flip: bool = False,
-        device: str = "cpu",
-        threads: int | None = None,
-    ) -> Loader:
+    @_taking(LoaderOptions)
+    def loader(self, options: LoaderOptions) -> Loader:
         """Return this rank's batches of an epoch. Every rank gets equally many.
 
         `rank` and `world_size` are detected unless given. `remainder="drop"` leaves out less than
         one global batch; "pad" gives every record once and marks the padding. `memory` is the
         budget for records being shuffled and read ahead. With `image_size`, images are decoded to
-        uint8 (batch, height, width, RGB), in `threads` or on a "cuda" `device`.
+        uint8 (batch, height, width, RGB), in `threads` or on a "cuda" `device`. `transform` is
+        called with each as a PIL image, and its results are stacked.
         """
-        from shardkit.loading.crops import Crop
         from shardkit.loading.feed import Feed
         from shardkit.loading.loader import Loader
-        from shardkit.loading.settings import Settings
 
-        settings = Settings.checked(
-            batch_size, rank, world_size, seed, epoch, shuffle, remainder, memory
-        )
-        cropping = Crop.checked(image_size, crop, crop_area, flip)
-        return Loader(Feed(self, settings, cropping, device, threads))
+        return Loader(Feed(self._records, options))
 
-    def to_torch(
-        self,
-        batch_size: int,
-        *,
-        rank: int | None = None,
-        world_size: int | None = None,
-        seed: int = 0,
-        epoch: int = 0,
-        shuffle: bool = True,
-        remainder: Literal["drop", "pad"] = "drop",
-        memory: int | str = _MEMORY,
-        image_size: int | tuple[int, int] | None = None,
-        crop: Literal["center", "random"] = "center",
-        crop_area: float | None = None,
-        flip: bool = False,
-        device: str = "cpu",
-        threads: int | None = None,
-    ) -> TorchDataset:
+    @_taking(DataLoaderOptions)
+    def dataloader(self, options: DataLoaderOptions) -> DataLoader:
+        """Return a torch DataLoader of `(images, labels)`, whose passes are successive epochs.
+
+        It takes the arguments of `loader`, and `num_workers`, `pin_memory` and the like. Decoded
+        images are (batch, RGB, height, width). With `as_dict`, it gives every field of a Batch.
+        """
+        from shardkit.loading.torch_loader import dataloader
+
+        return dataloader(self._records, options)
+
+    @_taking(LoaderOptions)
+    def to_torch(self, options: LoaderOptions) -> TorchDataset:
         """Return the loader as an IterableDataset, for `DataLoader(dataset, batch_size=None)`.
 
         Batches hold tensors, and decoded images are (batch, RGB, height, width). `memory` and
         `threads` are for each of the DataLoader's workers.
         """
-        from shardkit.loading.crops import Crop
         from shardkit.loading.feed import Feed
-        from shardkit.loading.settings import Settings
         from shardkit.loading.torch_dataset import TorchDataset
 
-        settings = Settings.checked(
-            batch_size, rank, world_size, seed, epoch, shuffle, remainder, memory
-        )
-        cropping = Crop.checked(image_size, crop, crop_area, flip)
-        return TorchDataset(Feed(self, settings, cropping, device, threads))
+        return TorchDataset(Feed(self._records, options))
 
-    def to_tf_dataset(
-        self,
-        batch_size: int,
-        *,
-        rank: int | None = None,
-        world_size: int | None = None,
-        seed: int = 0,
-        epoch: int = 0,
-        shuffle: bool = True,
-        remainder: Literal["drop", "pad"] = "drop",
-        memory: int | str = _MEMORY,
-        image_size: int | tuple[int, int] | None = None,
-        crop: Literal["center", "random"] = "center",
-        crop_area: float | None = None,
-        flip: bool = False,
-        as_dict: bool = False,
-    ) -> Any:
+    @_taking(TfOptions)
+    def to_tf_dataset(self, options: TfOptions) -> Any:
         """Return this rank's batches as a tf.data.Dataset of known cardinality.
 
         Elements are (images, labels), with weights of 0 for padding as a third under "pad", or with
         `as_dict` the fields of a Batch. `seed` and `epoch` choose the rank's share of the records,
         and each pass shuffles that share anew.
         """
-        from shardkit.loading.crops import Crop
-        from shardkit.loading.settings import Settings
         from shardkit.loading.tf_dataset import tf_dataset
 
-        settings = Settings.checked(
-            batch_size, rank, world_size, seed, epoch, shuffle, remainder, memory
-        )
-        cropping = Crop.checked(image_size, crop, crop_area, flip)
-        settings.warn_if_empty(self.name, len(self))
-        return tf_dataset(self._shards, settings, cropping, as_dict=as_dict)
+        return tf_dataset(self._records, options)
 
     def __repr__(self) -> str:
         # Grain stores this in its checkpoints, so it holds no address and no path.
@@ -195,6 +167,12 @@ class Split:
         from shardkit.reading.shards import Shards
 
         return Shards(self._store, self._manifest, self.name, follow_repairs=True)
+
+    @cached_property
+    def _records(self) -> StoredRecords:
+        from shardkit.loading.windows import StoredRecords
+
+        return StoredRecords(self._shards)
 
     @cached_property
     def _finder(self) -> KeyFinder:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import struct
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -172,30 +173,40 @@ class Contents(NamedTuple):
     image_end: int
 
 
+# A record as `head_of` and `tails_of` write it. V stands for a varint.
+_HEAD, _KEY, _NUMBERS = (
+    re.compile(pattern.replace(b"V", rb"[\x80-\xff]*[\x00-\x7f]"), re.DOTALL).match
+    for pattern in (
+        rb"\nV\nV\n.image/encoded\x12V\nV\n(V)",
+        rb"\nV\n.image/filename\x12V\nV\n(V)",
+        rb"\n.\n.image/format.{10}"
+        + b"".join(
+            rb"\n.\n.image/%b\x12.\x1a.\n.(V)" % name
+            for name in (b"height", b"width", b"channels", b"class/label")
+        ),
+    )
+)
+
+
 def decode(data: bytes, start: int, end: int) -> Contents | None:
     """Parse the Example at `data[start:end]`. Return None if it is not one of shardkit's."""
-    try:
-        size, at = read_varint(data, start + 1)
-        for skipped in (b"", _IMAGE_NAME, b"", b""):  # the openings that `head_of` wrote
-            size, at = read_varint(data, at + len(skipped) + 1)
-        tail = data[at + size : end]
-        if data[start:at] != head_of(size, len(tail)):
-            return None
-        features = dict(_features(tail))
-        label, width, height = (
-            _values(features[f"image/{name}"], "int", "")[0]
-            for name in ("class/label", "width", "height")
-        )
-        return Contents(features["image/filename"][0].decode(), label, width, height, at, at + size)
-    except (ValueError, KeyError, IndexError):
+    if not (head := _HEAD(data, start, end)):
         return None
+    image_end = head.end() + _number(head[1])
+    if not (key := _KEY(data, image_end, end)):
+        return None
+    key_end = key.end() + _number(key[1])
+    if not (numbers := _NUMBERS(data, key_end, end)):
+        return None
+    height, width, _, label = map(_number, numbers.groups())
+    name = data[key.end() : key_end].decode(errors="replace")
+    return Contents(name, label, width, height, head.end(), image_end)
 
 
-def _features(tail: bytes) -> Iterator[tuple[str, list[bytes]]]:
-    for entry in message_fields(tail):
-        name, feature = message_fields(entry)
-        (listed,) = message_fields(feature)
-        yield name.decode(), list(message_fields(listed))
+@lru_cache(maxsize=32_768)
+def _number(varint: bytes) -> int:
+    number = read_varint(varint, 0)[0]
+    return number - (number >> 63 << 64)
 
 
 def _values(fields: list[bytes], kind: str, float_code: str) -> list[Any]:

@@ -50,6 +50,12 @@ def enclose(images: Sequence[bytes], tails: Sequence[bytes], crc: int) -> Framed
     return Framed(b"".join(pieces), list(map(len, openings)), crcs[4::4])
 
 
+def is_intact(frame: bytes) -> bool:
+    """Whether these bytes are one whole frame whose payload matches its checksum."""
+    payload = frame[HEADER_BYTES:-FOOTER_BYTES]
+    return frame.startswith(_LENGTH(len(payload))) and frame.endswith(masked(crc32c(payload)))
+
+
 def contents_of(frame: bytes) -> Contents | None:
     """Parse a frame whose checksums match. The image is `frame[image_start:image_end]`."""
     return decode(frame, HEADER_BYTES, len(frame) - FOOTER_BYTES)

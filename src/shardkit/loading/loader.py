@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from shardkit.loading.batch import Batch
+from shardkit.loading.epoch import Epoch
 from shardkit.loading.feed import Feed
-from shardkit.loading.settings import whole
 from shardkit.loading.state import State
+from shardkit.loading.stats import Stats
+
+
+@dataclass
+class Loop:
+    """One loop's progress. Each has its own, so an abandoned loop cannot move the position."""
+
+    epoch: Epoch
+    steps: int = 0
+    finished: bool = False
 
 
 class Loader:
@@ -21,63 +31,71 @@ class Loader:
     """
 
     def __init__(self, feed: Feed) -> None:
-        self.rank = feed.settings.rank
-        self.world_size, self.batch_size, _ = feed.settings.layout
+        self.batch_size = feed.options.batch_size
         self._feed = feed
-        self._begin(feed.settings.start)
+        self._start = feed.options.start_of(feed.options.epoch)
+        self._loop: Loop | None = None
+
+    @property
+    def rank(self) -> int:
+        return self._feed.place().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._feed.place().world_size
 
     @property
     def epoch(self) -> int:
         return self._start.epoch
 
+    @property
+    def stats(self) -> Stats:
+        """What the steps so far have waited for, and what they have read."""
+        return self._feed.stats
+
     def __len__(self) -> int:
         """Return the batches in the next loop, which every rank has equally many of."""
-        return len(self._feed.epoch(self._start_of(self.epoch)))
+        return len(self._feed.epoch(self._start_of(self.epoch), self._feed.place()))
 
     def __iter__(self) -> Generator[Batch]:
+        feed, place = self._feed, self._feed.place()
+        feed.announce(place)
+        if self._loop and self._loop.finished:
+            feed.warn_of_repeat(self.epoch)
         self.set_epoch(self.epoch)
-        return self._loop(self._start, self._progress)
+        self._loop = Loop(feed.epoch(self._start, place))
+        return self._run(self._loop, place.rank)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's order. Naming the epoch just restored keeps its position."""
-        self._begin(self._start_of(whole("epoch", epoch, 0)))
+        self._start, self._loop = self._start_of(epoch), None
 
     def state_dict(self) -> dict[str, Any]:
         """Return, as a few hundred bytes of JSON types, the position after the last batch given.
 
         Ranks that have made the same number of steps return the same state.
         """
-        state = self._start.after(self._feed.settings.layout, self._progress.steps)
-        return state.encode(self._feed.identity)
+        state = self._loop.epoch.after(self._loop.steps) if self._loop else self._start
+        return state.encode(self._feed.records.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from any rank's state, with any world size and batch size.
 
         The rest of that epoch keeps the state's seed, shuffle and memory.
         """
-        self._begin(self._feed.restore(state))
+        self._start, self._loop = self._feed.restore(state), None
 
     def __repr__(self) -> str:
-        place = f"rank {self.rank} of {self.world_size}"
-        return f"Loader({self._feed.identity.split}, {place}, epoch {self.epoch})"
+        return f"Loader({self._feed.records.identity.split}, epoch {self.epoch})"
 
     def _start_of(self, epoch: int) -> State:
-        if epoch == self.epoch and not self._progress.finished:
-            return self._start
-        return replace(self._feed.settings.start, epoch=epoch)
+        fresh = self._feed.options.start_of(epoch)
+        finished = self._loop and self._loop.finished
+        return self._start if fresh.epoch == self.epoch and not finished else fresh
 
-    def _begin(self, start: State) -> None:
-        # A new counter, so that an abandoned loop cannot move the position.
-        self._start, self._progress = start, _Progress()
-
-    def _loop(self, start: State, progress: _Progress) -> Generator[Batch]:
-        with closing(self._feed.batches(start)) as batches:
+    def _run(self, loop: Loop, rank: int) -> Generator[Batch]:
+        with closing(self._feed.batches(loop.epoch, loop.epoch.windows(rank))) as batches:
             for batch in batches:
-                progress.steps += 1
+                loop.steps += 1
                 yield batch
-        progress.finished = True
-
-
-class _Progress:
-    steps = 0
-    finished = False
+        loop.finished = True

@@ -1,7 +1,14 @@
 """An epoch's records as one sequence of shuffled blocks, whatever the number of ranks.
 
-It is arithmetic on the manifest: any part can be computed alone, and none is stored. A record's
-*number* is its place in the split's stored order.
+A *block* is a few megabytes of consecutive records: one read. A pack shuffles each commit, so a
+block is a fair sample of its commit, but of no other. The records are therefore sorted into
+*strata*, by commit and by size, each stratum shuffles its own blocks, and the strata take turns in
+proportion. Any long range of the sequence then holds its share of every commit, and of the bytes.
+
+It is arithmetic: any part can be computed alone, and none is stored.
+
+A state of format 1 stands for an order that ignores commits, and that draws on a few shards at a
+time if their indexes are large. It is kept so that such a state can finish its epoch.
 """
 
 from __future__ import annotations
@@ -11,8 +18,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardkit.format.manifest import Shard
-from shardkit.loading.permutations import Numbers, derive, permute
+from shardkit.loading.hashing import Numbers, derive, permute
+from shardkit.loading.records import Span
+from shardkit.loading.state import FORMAT
 
 MAX_RECORDS = 3_000_000_000  # the square must fit 63 bits
 
@@ -20,87 +28,90 @@ MAX_RECORDS = 3_000_000_000  # the square must fit 63 bits
 _BLOCKS_PER_WINDOW = 32
 _MAX_BLOCK_BYTES = 8 << 20
 _MIN_BLOCKS = 256  # so that a small split is mixed too
-_INDEX_BYTES = 64  # a record, roughly
-_OPEN_INDEX_BYTES = 32 << 20
-_BYTES_PER_INDEX_BYTE = 25
 
 
 class BlockOrder:
-    """Any long range of it holds whole blocks from all over the split, and its share of the bytes.
-
-    Shards are sorted into strata by the size of their records, and the strata take turns in
-    proportion. So large photos appended to thumbnails overfill neither a window nor a rank.
-    """
-
-    def __init__(self, shards: Sequence[Shard], window_bytes: int, key: int) -> None:
-        self._count = sum(shard.records for shard in shards)
-        members: dict[int, list[tuple[int, Shard]]] = defaultdict(list)
-        start = 0
-        for shard in shards:
-            quarter_octave = ((shard.data.bytes // shard.records) ** 4).bit_length()
-            members[quarter_octave].append((start, shard))
-            start += shard.records
+    def __init__(
+        self, spans: Sequence[Span], window_bytes: int, key: int, format: int = FORMAT
+    ) -> None:
+        self._format = format
+        members: dict[tuple[int, int], list[tuple[int, Span]]] = defaultdict(list)
+        count = 0
+        for span in spans:
+            size_class = ((span.bytes // span.records) ** 4).bit_length()  # 19% wide
+            members[size_class, 0 if format == 1 else span.commit].append((count, span))
+            count += span.records
         block_bytes = min(_MAX_BLOCK_BYTES, window_bytes // _BLOCKS_PER_WINDOW)
-        self._strata = [
-            _Stratum(members[size], block_bytes, self._count // _MIN_BLOCKS, derive(key, size))
-            for size in sorted(members)
-        ]
+        kind = _StratumOfFormat1 if format == 1 else _Stratum
+        self._strata = []
+        for size_class, commit in sorted(members):
+            own_key = derive(key, size_class, commit) if commit else derive(key, size_class)
+            its = members[size_class, commit]
+            self._strata.append(kind(its, block_bytes, count // _MIN_BLOCKS, own_key))
 
     def numbers(self, positions: Numbers) -> Numbers:
         """Return the records at these positions of the sequence."""
-        result, places = np.empty_like(positions), np.arange(len(positions))
-        total = self._count
-        for stratum in self._strata[:-1]:
-            before, excess = np.divmod(positions * stratum.count + stratum.key % total, total)
-            its = excess + stratum.count >= total
-            result[places[its]] = stratum.numbers(before[its])
-            positions, places = (positions - before)[~its], places[~its]
-            total -= stratum.count
-        result[places] = self._strata[-1].numbers(positions)
+        return self._interleaved(self._strata, positions)
+
+    def _interleaved(self, strata: list[_Stratum], positions: Numbers) -> Numbers:
+        """Divide the strata in two, and let the halves take turns as a line is drawn on pixels."""
+        if len(strata) == 1 or not len(positions):
+            return strata[0].numbers(positions)
+        middle = 1 if self._format == 1 else len(strata) // 2
+        first, second = strata[:middle], strata[middle:]
+        count, total = (sum(stratum.count for stratum in some) for some in (first, strata))
+        before, excess = np.divmod(positions * count + first[0].key % total, total)
+        in_first = excess + count >= total
+        result = np.empty_like(positions)
+        result[in_first] = self._interleaved(first, before[in_first])
+        result[~in_first] = self._interleaved(second, (positions - before)[~in_first])
         return result
 
 
 class _Stratum:
-    """Shards with records of like size, cut into stretches that are shuffled.
-
-    A stretch is one block, unless a shard's index is too large to load for a single block. Then it
-    is several, and a few stretches at a time (the lanes) take turns block by block.
-    """
+    """Spans of one commit with records of like size, cut into blocks that are shuffled."""
 
     def __init__(
-        self, members: list[tuple[int, Shard]], block_bytes: int, max_block: int, key: int
+        self, members: list[tuple[int, Span]], block_bytes: int, max_block: int, key: int
     ) -> None:
         self.key = key
-        sizes = np.array([shard.records for _, shard in members])
+        sizes = np.array([span.records for _, span in members])
         self.count = int(sizes.sum())
         self._ends = sizes.cumsum()
         self._shifts = np.array([start for start, _ in members]) - (self._ends - sizes)
-        record_bytes = max(1, sum(shard.data.bytes for _, shard in members) // self.count)
-        self._block = max(1, min(block_bytes // record_bytes, max_block))
-        self._stretch, self._lanes = self._block, 1
-        if self.count * _INDEX_BYTES > _OPEN_INDEX_BYTES:
-            per_shard = self.count // len(members)
-            index_bytes = per_shard * _INDEX_BYTES
-            worthwhile = min(per_shard, index_bytes * _BYTES_PER_INDEX_BYTE // record_bytes)
-            self._stretch *= max(1, -(-worthwhile // self._block))
-            self._lanes = min(_BLOCKS_PER_WINDOW, max(4, _OPEN_INDEX_BYTES // index_bytes))
+        self._record_bytes = max(1, sum(span.bytes for _, span in members) // self.count)
+        self._block = max(1, min(block_bytes // self._record_bytes, max_block))
 
     def numbers(self, positions: Numbers) -> Numbers:
         blocks, within = np.divmod(positions, self._block)
         # Positions come in runs, and hashing once a block saves most of the time.
         changes = np.diff(blocks, prepend=-1) != 0
-        firsts = self._first_records(blocks[changes])[changes.cumsum() - 1]
+        firsts = self._shuffled(blocks[changes])[changes.cumsum() - 1] * self._block
         # Each epoch cuts at other places, so that no records stay together.
         stored: Numbers = (firsts + within + derive(self.key, "cut") % self.count) % self.count
         stored += self._shifts[self._ends.searchsorted(stored, "right")]
         return stored
 
-    def _first_records(self, blocks: Numbers) -> Numbers:
-        firsts = blocks * self._block
-        stretches = self.count // self._stretch
-        whole = firsts < stretches * self._stretch  # what is left over stays at the end
-        group, turn = np.divmod(blocks[whole], self._lanes * self._stretch // self._block)
-        depth, lane = np.divmod(turn, np.minimum(self._lanes, stretches - group * self._lanes))
-        chosen = permute(group * self._lanes + lane, stretches, self.key)
-        firsts[whole] = chosen * self._stretch + depth * self._block
-        return firsts
+    def _shuffled(self, blocks: Numbers) -> Numbers:
+        count = self.count // self._block
+        whole = blocks < count  # a last, short block stays at the end
+        blocks[whole] = permute(blocks[whole], count, self.key)
+        return blocks
+
+
+class _StratumOfFormat1(_Stratum):
+    """Shuffles stretches of blocks, of which a few at a time (the lanes) take turns."""
+
+    def _shuffled(self, blocks: Numbers) -> Numbers:
+        if self.count <= 1 << 19:
+            return super()._shuffled(blocks)
+        per_shard = self.count // len(self._ends)
+        records = min(per_shard, per_shard * 1600 // self._record_bytes)
+        stretch = max(1, -(-records // self._block))
+        lanes = min(32, max(4, (1 << 19) // per_shard))
+        count = self.count // (stretch * self._block)
+        whole = blocks < count * stretch
+        group, turn = np.divmod(blocks[whole], lanes * stretch)
+        depth, lane = np.divmod(turn, np.minimum(lanes, count - group * lanes))
+        blocks[whole] = permute(group * lanes + lane, count, self.key) * stretch + depth
+        return blocks

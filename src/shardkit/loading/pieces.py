@@ -12,7 +12,7 @@ from google_crc32c import value as crc32c
 from shardkit.errors import NotFound
 from shardkit.format.frames import FOOTER_BYTES, HEADER_BYTES, masked
 from shardkit.loading.epoch import Window
-from shardkit.loading.permutations import Numbers
+from shardkit.loading.hashing import Numbers
 from shardkit.reading.shards import Shards
 from shardkit.storage.threads import map_ahead
 
@@ -60,7 +60,7 @@ def read_examples(shards: Shards, pieces: Pieces) -> Generator[list[bytes]]:
             try:
                 data = next(reads)
             except NotFound as error:
-                raise shards.bad_record(shards.load_index(shard), row, "is missing") from error
+                raise shards.bad_frame(shards.load_index(shard), row, None) from error
             examples: list[bytes] = []
             start = 0
             for _ in range(records):

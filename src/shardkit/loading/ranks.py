@@ -1,4 +1,7 @@
-"""Which rank this process is, of how many."""
+"""Which rank this process is, of how many.
+
+The answer changes when a framework joins its processes, so a loader asks as each loop starts.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +12,39 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shardkit.errors import UsageError
+from shardkit.loading.options import whole
+from shardkit.loading.state import MAX_COUNT
+
+# These count tasks, which may as well be independent jobs, so they are only a reason to warn.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "PMI_SIZE")
 
 
 class Place(NamedTuple):
     rank: int
     world_size: int
     source: str
+    doubt: str | None = None  # a sign that there may be other ranks after all
 
 
 def find_place(rank: int | None, world_size: int | None) -> Place:
     """Take the arguments, or else ask the frameworks in use and the launcher's variables."""
     if rank is None and world_size is None:
-        found = _torch() or _jax() or _variables() or _tf_config()
-        return found or Place(0, 1, "the default, as no distributed job was found")
-    if world_size is None or (rank is None and world_size != 1):
+        found = (
+            _torch()
+            or _torch_xla()
+            or _jax()
+            or _variables("RANK", "WORLD_SIZE")
+            or _tf_config()
+            or _variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+            or Place(0, 1, "the default, as no distributed job was found", _sign_of_others())
+        )
+    elif world_size is None or (rank is None and world_size != 1):
         raise UsageError("Give both rank and world_size, or neither to have them detected.")
-    return Place(0 if rank is None else rank, world_size, "the arguments")
+    else:
+        found = Place(0 if rank is None else rank, world_size, "the arguments")
+    count = whole(f"The world size (from {found.source})", found.world_size, 1, MAX_COUNT)
+    own = whole(f"The rank (from {found.source})", found.rank, 0, count - 1)
+    return found._replace(rank=own, world_size=count)
 
 
 def _torch() -> Place | None:
@@ -32,6 +52,16 @@ def _torch() -> Place | None:
     if group and group.is_available() and group.is_initialized():
         return Place(group.get_rank(), group.get_world_size(), "torch.distributed")
     return None
+
+
+def _torch_xla() -> Place | None:
+    """Like JAX, it is asked only once it has started: asking would take the devices."""
+    if not _loaded("torch_xla", "_XLAC._xla_runtime_is_initialized", bool)():
+        return None
+    runtime = sys.modules["torch_xla"].runtime
+    if runtime.is_spmd():  # one process feeds all the devices of its host
+        return Place(runtime.process_index(), runtime.process_count(), "torch_xla")
+    return Place(runtime.global_ordinal(), runtime.world_size(), "torch_xla")
 
 
 def _jax() -> Place | None:
@@ -57,17 +87,26 @@ def _loaded(module: str, name: str, default: Any = None) -> Any:
         return default
 
 
-def _variables() -> Place | None:
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+def _variables(rank_name: str, size_name: str) -> Place | None:
+    rank, world_size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
     if not rank and world_size in ("", "1"):
         return None
     try:
-        return Place(int(rank), int(world_size), "RANK and WORLD_SIZE")
+        return Place(int(rank), int(world_size), f"{rank_name} and {size_name}")
     except ValueError:
         raise UsageError(
-            f"RANK is {rank!r} and WORLD_SIZE is {world_size!r}. Set both to whole numbers, or "
-            "pass rank and world_size."
+            f"{rank_name} is {rank!r} and {size_name} is {world_size!r}. Set both to whole "
+            "numbers, start the loop once the processes have joined, or pass rank and world_size."
         ) from None
+
+
+def _sign_of_others() -> str | None:
+    for name in _TASK_COUNTS:
+        if count := os.environ.get(name):
+            return None if count == "1" else f"{name} is {count}"
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        return "TPU_WORKER_HOSTNAMES names several hosts"
+    return None
 
 
 def _tf_config() -> Place | None:

@@ -1,4 +1,8 @@
-"""How far an epoch has got, and the JSON that says so."""
+"""How far an epoch has got, and the JSON that says so.
+
+A state holds no list of records. It holds what decides the order (seed, epoch, window size) and
+how many steps were made under each layout, from which `epoch` works out what is left.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2  # names the order that a state stands for; see `order` for the difference from 1
 MAX_CHANGES = 1000  # of world size, batch size or workers, within one epoch
 MAX_COUNT = 1 << 20  # of ranks, of workers, and of records in a batch
 MAX_NUMBER = 1 << 62
@@ -21,6 +25,10 @@ class Layout(NamedTuple):
     world_size: int
     batch_size: int
     workers: int = 1  # processes that take turns to make one rank's batches
+
+    @property
+    def global_batch(self) -> int:
+        return self.world_size * self.batch_size
 
 
 class Identity(NamedTuple):
@@ -40,6 +48,7 @@ class State:
     epoch: int
     shuffle: bool
     window_bytes: int
+    format: int = FORMAT
     history: tuple[tuple[Layout, int], ...] = ()  # each layout so far, with its steps
 
     def split_at(self, layout: Layout) -> tuple[tuple[tuple[Layout, int], ...], int]:
@@ -54,7 +63,7 @@ class State:
 
     def encode(self, identity: Identity) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            "format": self.format,
             **identity._asdict(),
             "seed": self.seed,
             "epoch": self.epoch,
@@ -69,10 +78,10 @@ class State:
         if not isinstance(saved, Mapping):
             raise unusable(f"it is of type {type(saved).__name__}, not a dictionary")
         try:
-            if saved["format"] != FORMAT:
+            if saved["format"] not in range(1, FORMAT + 1):
                 raise UsageError(
                     f"This loader state is in format {saved['format']!r:.20}, and this shardkit "
-                    f"reads format {FORMAT}. Resume with the release that saved it."
+                    f"reads up to format {FORMAT}. Resume with the release that saved it."
                 )
             _check_identity(Identity(*(saved[name] for name in Identity._fields)), identity)
             if len(saved["history"]) > MAX_CHANGES:
@@ -85,6 +94,7 @@ class State:
                 epoch=_number(saved, "epoch", 0),
                 shuffle=bool(saved["shuffle"]),
                 window_bytes=_number(saved, "window_bytes", 1),
+                format=_number(saved, "format", 1),
                 history=tuple(
                     (
                         Layout(*(_number(entry, name, 1, MAX_COUNT) for name in Layout._fields)),

@@ -17,15 +17,18 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import import_extra
-from shardkit.format.meta import PREFIX
+from shardkit.format.keys import META_PREFIX
 from shardkit.loading.crops import Crop
 from shardkit.loading.epoch import Epoch, Window, window_records
-from shardkit.loading.permutations import derive, permutation
+from shardkit.loading.feed import Planner
+from shardkit.loading.hashing import derive, permutation
+from shardkit.loading.options import TfOptions
 from shardkit.loading.pieces import Pieces, find_pieces, read_examples
-from shardkit.loading.settings import Settings
+from shardkit.loading.state import Layout
 from shardkit.loading.tf_decoding import decode_images
+from shardkit.loading.windows import StoredRecords
 from shardkit.reading.shards import Shards
-from shardkit.storage.threads import available_cores
+from shardkit.storage import available_cores
 
 tf = import_extra("tensorflow", "tensorflow")
 Dataset = tf.data.Dataset
@@ -39,17 +42,22 @@ _BUFFER_BYTES = 128 << 10
 _MISSING = {"string": "", "json": "", "int": -(1 << 63), "float": float("nan"), "bool": 0}
 
 
-def tf_dataset(shards: Shards, settings: Settings, crop: Crop | None, *, as_dict: bool) -> Any:
-    start, size = settings.start, settings.layout.batch_size
-    steps = len(Epoch(shards.entries, start, settings.layout, pad=settings.pad))
+def tf_dataset(stored: StoredRecords, options: TfOptions) -> Any:
+    shards, crop, as_dict = stored.shards, Crop.of(options), options.as_dict
+    planner = Planner(stored, options)
+    start, size, place = options.start_of(options.epoch), options.batch_size, planner.place()
+    planner.announce(place)
+    steps = len(planner.epoch(start, place))
     # The share includes its part of the remainder, so that each pass drops other records. Its
     # blocks are twice the loader's, because TensorFlow takes half a millisecond to open each.
     coarse = replace(start, window_bytes=2 * start.window_bytes)
-    windows = Epoch(shards.entries, coarse, settings.layout, pad=True).windows(settings.rank)
+    windows = Epoch(stored.spans, coarse, Layout(place.world_size, size), pad=True).windows(
+        place.rank
+    )
     piece_bytes = min(_MAX_PIECE_BYTES, start.window_bytes // _PIECES_PER_WINDOW)
     pieces = find_pieces(shards, windows, piece_bytes)
     records = int(pieces.records.sum())
-    seed = derive(start.seed, start.epoch, settings.rank) >> 34
+    seed = derive(start.seed, start.epoch, place.rank) >> 34
     large = int(pieces.length.sum()) >= records * _LARGE_RECORD_BYTES
 
     features = _features(shards.meta_types if as_dict else {}, keys=as_dict, sizes=bool(crop))
@@ -66,7 +74,7 @@ def tf_dataset(shards: Shards, settings: Settings, crop: Crop | None, *, as_dict
         return {**_padded(parsed, size), "valid": valid}
 
     parsed = read(pieces, seed if start.shuffle else None)
-    window = max(1, window_records(shards.entries, start.window_bytes) // size) * size
+    window = max(1, window_records(stored.spans, start.window_bytes) // size) * size
     if large or ragged:
         singles = parsed.unbatch()
         batches = (singles.shuffle(window, seed) if start.shuffle else singles).ragged_batch(size)
@@ -81,12 +89,12 @@ def tf_dataset(shards: Shards, settings: Settings, crop: Crop | None, *, as_dict
     if as_dict:
         batches = batches.map(lambda parsed: _as_dict(parsed, shards.meta_types))
     else:
-        batches = batches.map(lambda parsed: _as_tuple(parsed, weighted=settings.pad))
-    options = tf.data.Options()
+        batches = batches.map(lambda parsed: _as_tuple(parsed, weighted=options.pad))
+    settings = tf.data.Options()
     # This is one rank's share already. Sharding it again would lose records.
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    settings.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
-    return batches.prefetch(2).with_options(options)
+    return batches.prefetch(2).with_options(settings)
 
 
 def _read_natively(
@@ -178,7 +186,7 @@ def _features(meta: Mapping[str, str], *, keys: bool, sizes: bool) -> dict[str, 
         item = kind.removeprefix("list<").removesuffix(">")
         dtype = {"int": tf.int64, "bool": tf.int64, "float": tf.float32}.get(item, tf.string)
         scalar = tf.io.FixedLenFeature([], dtype, _MISSING[item])
-        features[PREFIX + name] = scalar if item == kind else tf.io.RaggedFeature(dtype)
+        features[META_PREFIX + name] = scalar if item == kind else tf.io.RaggedFeature(dtype)
     return features
 
 
@@ -188,7 +196,7 @@ def _as_tuple(parsed: dict[str, Any], *, weighted: bool) -> tuple[Any, ...]:
 
 
 def _as_dict(parsed: dict[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
-    meta = {name: parsed[PREFIX + name] for name in types}
+    meta = {name: parsed[META_PREFIX + name] for name in types}
     return {
         "keys": parsed["image/filename"],
         "images": parsed["image/encoded"],

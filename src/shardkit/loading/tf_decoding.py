@@ -32,7 +32,8 @@ def decode_images(batches: Any, crop: Crop, size: int, seed: int) -> Any:
 
 
 def _decode(jpeg: Any, box: Any, crop: Crop) -> Any:
-    left, top, width, height, mirrored = tf.unstack(box)
+    left, top, right, bottom, mirrored = tf.unstack(box)
+    width, height = right - left, bottom - top
     area = tf.stack([top, left, height, width])
 
     def shrunk(ratio: int) -> Any:
@@ -40,9 +41,9 @@ def _decode(jpeg: Any, box: Any, crop: Crop) -> Any:
             jpeg, area // ratio, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE"
         )
 
-    spare = tf.minimum(width // crop.width, height // crop.height)
+    spare = tf.minimum(width // crop.target.width, height // crop.target.height)
     choice = tf.reduce_sum(tf.cast(spare >= _RATIOS[1:], tf.int32))
     pixels = tf.switch_case(choice, [partial(shrunk, ratio) for ratio in _RATIOS])
-    resized = tf.image.resize(pixels, (crop.height, crop.width), antialias=True)
+    resized = tf.image.resize(pixels, (crop.target.height, crop.target.width), antialias=True)
     image = tf.cast(resized + 0.5, tf.uint8)
     return tf.cond(mirrored > 0, lambda: tf.reverse(image, [1]), lambda: image)

@@ -1,32 +1,37 @@
-"""Reading a window's records in stored order, and giving them out as shuffled batches."""
+"""Reading the records of a stored split, a window at a time.
+
+For each window: look its records up in their shards' indexes, join neighbours into large reads,
+and check what comes back. One stream of reads serves all windows, so storage never idles between.
+"""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
-from threading import Event
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from shardkit.errors import NotFound
+from shardkit.errors import DamagedDataset
+from shardkit.format.frames import FOOTER_BYTES, contents_of, is_intact
 from shardkit.format.index import RECORD_COLUMNS
-from shardkit.loading.batch import Batch
-from shardkit.loading.epoch import Window, mean_record_bytes
-from shardkit.loading.permutations import Numbers
+from shardkit.loading.hashing import Numbers
+from shardkit.loading.records import Reading, Rows, Span, fork
+from shardkit.loading.state import Identity
 from shardkit.reading.cache import Cache
 from shardkit.reading.index import Index
+from shardkit.reading.offsets import read_offsets
 from shardkit.reading.shards import Shards
-from shardkit.storage.excerpts import Excerpt, Parts
-from shardkit.storage.heap import release_freed_memory
-from shardkit.storage.threads import map_ahead, run_ahead
+from shardkit.storage import Excerpt, Parts
+from shardkit.storage.threads import map_ahead
 
 _INDEX_CACHE_BYTES = 96 << 20
-_MAX_AHEAD_BYTES = 64 << 20
+_LOADED_INDEX_BYTES = 100  # a record, roughly
+_SMALL_INDEX_BYTES = 16 << 10
+_BYTES_PER_INDEX_BYTE = 5  # a whole index is fetched only for five times as many bytes of records
 # A resumed window can have thousands of holes. Then reading through small ones saves requests.
 _MAX_HOLES = 512
 _LOCAL_HOLE_BYTES = 16 << 10
@@ -34,103 +39,98 @@ _REMOTE_HOLE_BYTES = 256 << 10
 
 _NUMBERS = [*RECORD_COLUMNS[1:], "crc_before"]
 
-_Columns = dict[str, Numbers]
+
+class StoredRecords:
+    """One split of one version of a dataset, as `Records`."""
+
+    def __init__(self, shards: Shards) -> None:
+        manifest, split = shards.manifest, shards.split
+        self.shards = shards
+        self.identity = Identity(manifest.id, manifest.version, split)
+        self.classes, self.meta_types = manifest.classes, manifest.meta
+        self.multi_label = shards.multi_label
+        added = [count for commit in manifest.commits if (count := commit.shards.get(split))]
+        commits = np.repeat(np.arange(len(added)), added).tolist()
+        self.spans = [
+            Span(shard.records, shard.data.bytes, commit)
+            for shard, commit in zip(shards.entries, commits, strict=True)
+        ]
+        self._indexes: Cache[int, Index] = Cache(_INDEX_CACHE_BYTES)  # kept from epoch to epoch
+
+    def read(self, windows: Iterable[Numbers], reading: Reading) -> Generator[Rows]:
+        return _Reader(self.shards.metered(reading.traffic), self._indexes, reading).read(windows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredRecords, (self.shards,)
 
 
-class Encoded(NamedTuple):
-    """A batch, with what cropping needs to know of its records."""
+@dataclass
+class _Located:
+    """A window's records, and the reads that fetch them."""
 
-    batch: Batch
-    numbers: Numbers
-    widths: Numbers
-    heights: Numbers
-
-
-class _Located(NamedTuple):
-    """A window's distinct records in stored order, and the reads that fetch them."""
-
-    window: Window
-    order: Numbers  # for each place in the window, which of these records fills it
-    keys: pa.Array
-    columns: _Columns
-    cuts: list[int]  # the first record of each read, and the count of records
-
-
-def read_batches(
-    shards: Shards, windows: Iterable[Window], size: int, window_bytes: int
-) -> Generator[Encoded]:
-    """Yield each window's batches, while a thread reads the next. Closing ends the thread."""
-    reader = _Reader(shards, size)
-    with closing(run_ahead(reader.read(windows, window_bytes))) as loaded:
-        try:
-            for batches in loaded:
-                batches.reverse()
-                while batches:  # each batch's memory is free once the trainer drops it
-                    yield batches.pop()
-        finally:
-            reader.stopped.set()
+    columns: dict[str, Numbers]  # shard, row and the index's numbers
+    keys: list[str]
+    unindexed: set[int] = field(default_factory=set)  # shards of which only offsets are known
+    damage: dict[int, str] = field(default_factory=dict)
+    reads: list[tuple[int, int]] = field(default_factory=list)  # first record, and stop
 
 
 class _Reader:
-    def __init__(self, shards: Shards, batch_size: int) -> None:
-        self.stopped = Event()
-        self._shards, self._size = shards, batch_size
-        self._indexes: Cache[int, Index] = Cache(_INDEX_CACHE_BYTES)
+    def __init__(self, shards: Shards, indexes: Cache[int, Index], reading: Reading) -> None:
+        self._shards, self._indexes, self._reading = shards, indexes, reading
+        records = sum(entry.records for entry in shards.entries)
+        self._indexes_fit = records * _LOADED_INDEX_BYTES <= _INDEX_CACHE_BYTES
 
-    def read(self, windows: Iterable[Window], window_bytes: int) -> Generator[list[Encoded]]:
-        """One stream of reads serves all windows, so storage never idles between two."""
-        # This thread may get another arena than the last loop's, whose windows would then stay.
-        release_freed_memory()
-        asked, expected = _fork(map(self._locate, windows))
+    def read(self, windows: Iterable[Numbers]) -> Generator[Rows]:
+        asked, expected = fork(map(self._locate, windows), 2)
         excerpts = chain.from_iterable(map(self._excerpts, asked))
-        batch_bytes = self._size * mean_record_bytes(self._shards.entries)  # the least window
-        ahead = min(_MAX_AHEAD_BYTES, max(window_bytes, batch_bytes))
-        with closing(self._shards.store.read_excerpts(excerpts, ahead=ahead)) as reads:
-            for one in expected:
-                yield self._batches(one, reads)
+        with closing(self._shards.fetch(excerpts, ahead=self._reading.ahead)) as fetched:
+            for located in expected:
+                if (rows := self._rows(located, fetched)) is None:
+                    return
+                yield rows
+                del rows  # or it would stay while the next window is read
 
-    def _locate(self, window: Window) -> _Located:
-        numbers, order = np.unique(window.numbers, return_inverse=True)
-        keys, columns = self._look_up(numbers)
-        return _Located(window, order, keys, columns, self._cut(columns))
+    # Where the records are
 
-    def _batches(self, located: _Located, reads: Iterator[Parts]) -> list[Encoded]:
-        window, order, keys, columns, cuts = located
-        images, meta = self._parse(columns, cuts, reads)
-        if self.stopped.is_set():
-            return []
-        names = keys.take(order).to_numpy(zero_copy_only=False).tolist()
-        labels, widths, heights = (columns[name][order] for name in ("label", "width", "height"))
-        valid = np.arange(len(order)) < window.valid
-        batches = []
-        for first in range(0, len(order), self._size):
-            rows = slice(first, first + self._size)
-            picks = order[rows].tolist()
-            batch = Batch(
-                names[rows],
-                [images[pick] for pick in picks],
-                labels[rows].copy(),
-                [meta[pick] for pick in picks] if meta else [{} for _ in picks],
-                valid[rows].copy(),
-            )
-            batches.append(Encoded(batch, window.numbers[rows], widths[rows], heights[rows]))
-        return batches
-
-    def _look_up(self, numbers: Numbers) -> tuple[pa.Array, _Columns]:
+    def _locate(self, numbers: Numbers) -> _Located:
         shard, row = self._shards.places(numbers)
-        used, firsts = np.unique(shard, return_index=True)
-        keys, parts = [], []
-        for index, rows in zip(self._open(used.tolist()), np.split(row, firsts[1:]), strict=True):
-            keys.append(index.keys.take(rows))
-            parts.append([np.asarray(getattr(index, name))[rows] for name in _NUMBERS])
-        joined = [np.concatenate(part, dtype=np.int64) for part in zip(*parts, strict=True)]
-        columns = dict(zip(_NUMBERS, joined, strict=True), shard=shard, row=row)
-        return pa.concat_arrays(keys), columns
+        columns = {name: np.zeros_like(numbers) for name in _NUMBERS} | {"shard": shard, "row": row}
+        located = _Located(columns, [""] * len(numbers))
+        firsts = np.flatnonzero(np.diff(shard, prepend=-1)).tolist()
+        parts = [slice(*bounds) for bounds in pairwise([*firsts, len(numbers)])]
 
-    def _open(self, shards: list[int]) -> Iterator[Index]:
-        if self._shards.store.remote:
-            return map_ahead(self._index, shards, threads=16)
-        return map(self._index, shards)
+        def look_up(part: slice) -> None:
+            try:
+                self._look_up(located, part)
+            except DamagedDataset as error:
+                self._report(located, range(part.start, part.stop), error)
+
+        remote = self._shards.store.remote
+        list(map_ahead(look_up, parts, threads=32) if remote else map(look_up, parts))
+        located.reads = [read for read in self._cut(columns) if read[0] not in located.damage]
+        return located
+
+    def _look_up(self, located: _Located, part: slice) -> None:
+        shard, rows = int(located.columns["shard"][part.start]), located.columns["row"][part]
+        if not self._is_index_worthwhile(shard, len(rows)) and (
+            found := read_offsets(self._shards, shard, rows)
+        ):
+            located.unindexed.add(shard)
+        else:
+            index = self._index(shard)
+            located.keys[part] = index.keys.take(rows).to_numpy(zero_copy_only=False).tolist()
+            found = {name: np.asarray(getattr(index, name))[rows] for name in _NUMBERS}
+        for name, column in found.items():
+            located.columns[name][part] = column
+
+    def _is_index_worthwhile(self, shard: int, records: int) -> bool:
+        entry = self._shards.entries[shard]
+        served = entry.data.bytes * records // entry.records
+        if self._indexes_fit:  # then it also serves this epoch's later windows
+            served = max(served, entry.data.bytes // self._reading.readers)
+        limit = max(_SMALL_INDEX_BYTES, served // _BYTES_PER_INDEX_BYTE)
+        return entry.index.bytes <= limit or self._indexes.get(shard) is not None
 
     def _index(self, shard: int) -> Index:
         if (index := self._indexes.get(shard)) is None:
@@ -138,7 +138,9 @@ class _Reader:
             self._indexes.add(shard, index, index.nbytes)
         return index
 
-    def _cut(self, columns: _Columns) -> list[int]:
+    # Reading them
+
+    def _cut(self, columns: dict[str, Numbers]) -> Iterator[tuple[int, int]]:
         offset = columns["offset"]
         apart = np.diff(columns["shard"], prepend=-1) != 0
         holes = np.where(apart[1:], 0, np.diff(offset) - columns["length"][:-1])
@@ -146,56 +148,71 @@ class _Reader:
         apart[1:] |= holes > (small if np.count_nonzero(holes) > _MAX_HOLES else 0)
         into_run = offset - offset[apart][apart.cumsum() - 1]
         apart |= np.diff(into_run // self._shards.block_bytes, prepend=0) != 0
-        return [*np.flatnonzero(apart).tolist(), len(offset)]
+        return pairwise([*np.flatnonzero(apart).tolist(), len(offset)])
 
     def _excerpts(self, located: _Located) -> Iterator[Excerpt]:
         places = SimpleNamespace(**{name: c.data for name, c in located.columns.items()})
-        for a, b in pairwise(located.cuts):
-            yield self._shards.excerpt(places.shard[a], places, a, b)
+        for first, stop in located.reads:
+            shard = places.shard[first]
+            ask = self._shards.frames if shard in located.unindexed else self._shards.excerpt
+            yield ask(shard, places, first, stop)
 
-    def _parse(
-        self, columns: _Columns, cuts: list[int], reads: Iterator[Parts]
-    ) -> tuple[list[bytes], list[dict[str, Any]]]:
-        """Return the records' images and, if the dataset has any, their meta columns."""
-        images: list[bytes] = []
-        meta: list[dict[str, Any]] = []
-        for a, b in pairwise(cuts):
-            if self.stopped.is_set():
-                break
-            try:
-                parts = next(reads)
-            except NotFound as error:
-                raise self._shards.bad_record(*self._place(columns, a), "is missing") from error
-            if parts.suspect is not None:
-                self._check_each(columns, a, b, parts.suspect)
-            its_images, its_meta = self._shards.images_and_meta(parts)
-            images += its_images
-            meta += its_meta
-        return images, meta
+    def _rows(self, located: _Located, fetched: Iterator[Parts | None]) -> Rows | None:
+        """Return None if the trainer has left the loop."""
+        columns, count = located.columns, len(located.keys)
+        numbers = columns["label"], columns["width"], columns["height"]
+        rows = Rows(located.keys, [b""] * count, [b""] * count, *numbers, located.damage)
+        for first, stop in located.reads:
+            if self._reading.stopped.is_set():
+                return None
+            if (parts := next(fetched)) is None:
+                for record in range(first, stop):
+                    self._report_frame(located, record, None)
+            elif columns["shard"][first] in located.unindexed:
+                self._parse_frames(located, rows, first, parts.contents)
+            else:
+                if parts.suspect is not None:
+                    self._check_each(located, first, stop, parts.suspect)
+                rows.images[first:stop], meta = self._shards.images_and_meta(parts)
+                if meta:
+                    rows.meta[first:stop] = meta
+        return rows
 
-    def _check_each(self, columns: _Columns, first: int, stop: int, data: bytes) -> None:
+    def _parse_frames(self, located: _Located, rows: Rows, first: int, frames: list[bytes]) -> None:
+        for record, frame in enumerate(frames, first):
+            if not is_intact(frame) or (found := contents_of(frame)) is None:
+                self._report_frame(located, record, len(frame))
+                continue
+            rows.keys[record], rows.images[record] = (
+                found.key,
+                frame[found.image_start : found.image_end],
+            )
+            rows.labels[record] = found.label
+            rows.widths[record], rows.heights[record] = found.width, found.height
+            if self._shards.meta_types:
+                rows.meta[record] = frame[found.image_end : -FOOTER_BYTES]
+
+    # Damage
+
+    def _check_each(self, located: _Located, first: int, stop: int, data: bytes) -> None:
         """One checksum covers a read, but also its holes, whose damage harms no one."""
+        columns = located.columns
+        index = self._index(int(columns["shard"][first]))
         for record in range(first, stop):
-            index, row = self._place(columns, record)
+            row = int(columns["row"][record])
             rest = memoryview(data)[index.offset[row] - columns["offset"][first] :]
             if not index.is_intact(row, row + 1, rest[: index.length[row]]):
-                raise self._shards.bad_frame(index, row, len(rest))
+                self._report_frame(located, record, len(rest))
 
-    def _place(self, columns: _Columns, record: int) -> tuple[Index, int]:
-        return self._index(int(columns["shard"][record])), int(columns["row"][record])
+    def _report_frame(self, located: _Located, record: int, available: int | None) -> None:
+        shard, row = (int(located.columns[name][record]) for name in ("shard", "row"))
+        try:
+            error = self._shards.bad_frame(self._index(shard), row, available)
+        except DamagedDataset as bad_index:
+            error = bad_index
+        self._report(located, [record], error)
 
-
-def _fork(items: Iterator[_Located]) -> list[Iterator[_Located]]:
-    """Like `itertools.tee`, which would keep dozens of windows after both sides are past them."""
-    queues: list[deque[_Located]] = [deque(), deque()]
-
-    def branch(own: deque[_Located]) -> Iterator[_Located]:
-        while True:
-            if not own:
-                if (item := next(items, None)) is None:
-                    return
-                for queue in queues:
-                    queue.append(item)
-            yield own.popleft()
-
-    return [branch(queue) for queue in queues]
+    def _report(self, located: _Located, records: Iterable[int], error: DamagedDataset) -> None:
+        if not self._reading.skip_damage:
+            raise error
+        located.damage.update(dict.fromkeys(records, str(error)))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shlex
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,15 +14,20 @@ import pyarrow.parquet as pq
 from google_crc32c import value as crc32c
 
 from shardkit.errors import DamagedDataset, NotFound
+from shardkit.format.index import open_parquet
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit, KeyTable
-from shardkit.format.parquet import open_parquet
 from shardkit.reading.cache import Cache
 from shardkit.reading.checksums import checksum_of
 from shardkit.storage import Store
+from shardkit.storage.threads import map_ahead
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _CACHE_BYTES = 128 << 20
+_REQUESTS_AT_ONCE = 128
 
 
 def check_key_tables(store: Store, commits: Iterable[Commit]) -> None:
@@ -105,16 +110,23 @@ class KeyFinder:
         self._groups: Cache[tuple[int, int], tuple[Any, Any]] = Cache(_CACHE_BYTES)
 
     def shard_of(self, key: str) -> int | None:
+        self._each(self._footer, [v for v in self._tables if v not in self._footers])
+        missing = []
         for version in self._tables:
-            _, firsts, lasts = self._footer(version)
-            group = bisect_left(lasts, key)
-            while group < len(lasts) and firsts[group] <= key:
-                keys, shards = self._group(version, group)
-                row = bisect_left(keys, key, key=pa.LargeStringScalar.as_py)
-                if row < len(keys) and keys[row].as_py() == key:
-                    return int(shards[row].as_py())
-                group += 1
-        return None
+            _, firsts, lasts = self._footers[version]
+            for group in range(bisect_left(lasts, key), bisect_right(firsts, key)):
+                if (cached := self._groups.get((version, group))) is None:
+                    missing.append((version, group))
+                elif (shard := _search(*cached, key)) is not None:
+                    return shard
+        found = self._each(lambda place: _search(*self._group(*place), key), missing)
+        return next((shard for shard in found if shard is not None), None)
+
+    def _each(self, read: Callable[[T], R], items: list[T]) -> list[R]:
+        """After a hundred appends, one request after another would take many seconds."""
+        if self._store.remote and len(items) > 1:
+            return list(map_ahead(read, items, threads=_REQUESTS_AT_ONCE))
+        return [read(item) for item in items]
 
     def _footer(self, version: int) -> tuple[Any, list[str], list[str]]:
         if version not in self._footers:
@@ -128,13 +140,16 @@ class KeyFinder:
         return self._footers[version]
 
     def _group(self, version: int, group: int) -> tuple[Any, Any]:
-        if found := self._groups.get((version, group)):
-            return found
         with _opened(self._store, keys_name(version), self._footers[version][0]) as file:
             rows = _row_group(file, group, ["key", "split", "shard"])
         rows = rows.filter(pc.and_(pc.equal(rows["split"], self._split), rows["shard"].is_valid()))
         columns = rows["key"].combine_chunks(), rows["shard"].combine_chunks()
         return self._groups.add((version, group), columns, rows.nbytes)
+
+
+def _search(keys: pa.Array, shards: pa.Array, key: str) -> int | None:
+    row = bisect_left(keys, key, key=pa.LargeStringScalar.as_py)
+    return int(shards[row].as_py()) if row < len(keys) and keys[row].as_py() == key else None
 
 
 def _bounds(file: pq.ParquetFile, group: int) -> tuple[str, str]:

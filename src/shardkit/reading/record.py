@@ -16,3 +16,18 @@ class Record:
     width: int
     height: int
     meta: dict[str, Any]
+
+    @property
+    def labels(self) -> list[int] | None:
+        """All the record's classes, or None if it is unlabelled."""
+        return None if self.label is None else [self.label]
+
+
+class MultiLabelRecord(Record):
+    """A record of a dataset packed with --multi-label. Its `label` is always None."""
+
+    __slots__ = ()
+
+    @property
+    def labels(self) -> list[int] | None:
+        return self.meta.get("labels")

@@ -6,12 +6,14 @@ import shlex
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from google_crc32c import extend
 from google_crc32c import value as crc32c
+from numpy.typing import NDArray
 
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format import layout
@@ -19,14 +21,11 @@ from shardkit.format.example import decode_meta
 from shardkit.format.frames import FOOTER_BYTES
 from shardkit.format.index import decode_index, max_index_bytes
 from shardkit.format.manifest import Manifest
-from shardkit.loading.permutations import Numbers
 from shardkit.reading.cache import Cache
 from shardkit.reading.index import Block, Index, Places
-from shardkit.reading.record import Record
 from shardkit.reading.manifests import find_manifest
-from shardkit.storage import Store
-from shardkit.storage.base import REMOTE_READ_BYTES
-from shardkit.storage.excerpts import Excerpt, Parts
+from shardkit.reading.record import MultiLabelRecord, Record
+from shardkit.storage import REMOTE_READ_BYTES, Excerpt, Parts, Store, Traffic
 from shardkit.storage.threads import map_ahead
 
 INDEX_CACHE_BYTES = 256 << 20
@@ -62,14 +61,25 @@ class Shards:
         self.block_bytes = REMOTE_READ_BYTES if store.remote else _LOCAL_BLOCK_BYTES
         self._classes = len(manifest.classes)
         self.meta_types = manifest.meta
+        self.multi_label = any(c.options.get("multi_label") for c in manifest.commits[:1])
+        self._record = MultiLabelRecord if self.multi_label else Record
         self._starts = np.cumsum([0, *(entry.records for entry in self.entries)])
         self._indexes: Cache[int, Index] = Cache(INDEX_CACHE_BYTES)
         self._readers: Cache[int, Callable[[int, int], bytes]] = Cache(OPEN_FILES)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        opened = partial(Shards, follow_repairs=self._follow_repairs)
+        return opened, (self.store, self.manifest, self.split)
+
+    def metered(self, traffic: Traffic) -> Shards:
+        """Return the same shards, with what is fetched of them counted in `traffic`."""
+        store = self.store.metered(traffic)
+        return Shards(store, self.manifest, self.split, follow_repairs=self._follow_repairs)
+
     def name(self, shard: int) -> str:
         return layout.shard_name(self.split, shard)
 
-    def places(self, numbers: Numbers) -> tuple[Numbers, Numbers]:
+    def places(self, numbers: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the shard and the row of records, given their places in stored order."""
         shard = self._starts.searchsorted(numbers, "right") - 1
         return shard, numbers - self._starts[shard]
@@ -122,7 +132,7 @@ class Shards:
             read = was_open or self._readers.add(shard, self.store.range_reader(self.name(shard)))
             data = read(offset, index.length[row])
         except NotFound as error:
-            raise self.bad_record(index, row, "is missing") from error
+            raise self.bad_frame(index, row, None) from error
         if extend(index.crc_before[row], data) != index.crc32c[row]:
             self._readers.drop(shard)
             if was_open:  # a repair may have put another file in its place
@@ -131,7 +141,7 @@ class Shards:
         start = index.image_offset[row] - offset
         end = start + index.image_length[row]
         label = index.label[row]
-        return Record(
+        return self._record(
             index.key(row),
             data[start:end],
             None if label < 0 else label,
@@ -156,12 +166,34 @@ class Shards:
                 asked.append(block)
                 yield self._excerpt(block)
 
-        try:
-            with closing(self.store.read_excerpts(excerpts(), ahead=ahead)) as reads:
-                for parts in reads:
-                    yield self._records(asked.popleft(), parts)
-        except NotFound as error:
-            raise self.bad_record(asked[0].rows, asked[0].start, "is missing") from error
+        with closing(self.fetch(excerpts(), ahead=ahead)) as fetched:
+            for parts in fetched:
+                block = asked.popleft()
+                if parts is None:
+                    raise self.bad_frame(block.rows, block.start, None)
+                yield self._records(block, parts)
+
+    def fetch(self, excerpts: Iterable[Excerpt], *, ahead: int) -> Generator[Parts | None]:
+        """Yield each excerpt's parts, or None where its shard is missing."""
+        waiting: deque[Excerpt] = deque()
+        rest = iter(excerpts)
+
+        def asked(again: list[Excerpt]) -> Iterator[Excerpt]:
+            yield from again
+            for excerpt in rest:
+                waiting.append(excerpt)
+                yield excerpt
+
+        while True:  # a missing file ends the store's stream, so another takes up what follows
+            try:
+                with closing(self.store.read_excerpts(asked([*waiting]), ahead=ahead)) as reads:
+                    for parts in reads:
+                        waiting.popleft()
+                        yield parts
+                return
+            except NotFound:
+                waiting.popleft()
+            yield None
 
     def parse(self, block: Block, data: bytes) -> list[Record]:
         """Check and slice a block's bytes."""
@@ -179,12 +211,16 @@ class Shards:
         crcs = places.crc_before[first], places.crc32c[last]
         return Excerpt(self.name(shard), start, length, *crcs, offsets, sizes)
 
-    def images_and_meta(self, parts: Parts) -> tuple[list[bytes], list[dict[str, Any]]]:
+    def frames(self, shard: int, places: Places, first: int, stop: int) -> Excerpt:
+        """Ask for these rows' whole frames, when no index gives a checksum for the range."""
+        start, end = places.offset[first], places.offset[stop - 1] + places.length[stop - 1]
+        offsets, sizes = places.offset[first:stop], places.length[first:stop]
+        return Excerpt(self.name(shard), start, end - start, 0, 0, offsets, sizes)
+
+    def images_and_meta(self, parts: Parts) -> tuple[list[bytes], list[bytes]]:
         """Return what `excerpt` asked for. The second list is empty without meta columns."""
         contents = parts.contents
-        if not self.meta_types:
-            return contents, []
-        return contents[::2], [decode_meta(tail, self.meta_types) for tail in contents[1::2]]
+        return (contents[::2], contents[1::2]) if self.meta_types else (contents, [])
 
     def _excerpt(self, block: Block) -> Excerpt:
         return self.excerpt(block.rows.shard, *block)
@@ -193,16 +229,16 @@ class Shards:
         if parts.suspect is not None:
             raise self.bad_block(block, parts.suspect)
         index, first, stop = block
-        rows, (images, meta) = slice(first, stop), self.images_and_meta(parts)
+        rows, (images, tails) = slice(first, stop), self.images_and_meta(parts)
         labels = [None if label < 0 else label for label in index.label[rows]]
         columns = (
             images,
             labels,
             index.width[rows],
             index.height[rows],
-            meta or [{} for _ in images],
+            [decode_meta(tail, self.meta_types) for tail in tails] or [{} for _ in images],
         )
-        return list(map(Record, index.keys_of(first, stop), *columns))
+        return list(map(self._record, index.keys_of(first, stop), *columns))
 
     def bad_block(self, block: Block, data: bytes) -> DamagedDataset:
         """Name the first record at fault in a block that is not intact."""
@@ -212,11 +248,12 @@ class Shards:
             row, rest = row + 1, rest[index.length[row] :]
         return self.bad_frame(index, row, len(rest))
 
-    def bad_frame(self, index: Index, row: int, available: int) -> DamagedDataset:
-        fault = "is cut short" if available < index.length[row] else "fails its checksum"
-        return self.bad_record(index, row, fault)
-
-    def bad_record(self, index: Index, row: int, fault: str) -> DamagedDataset:
+    def bad_frame(self, index: Index, row: int, available: int | None) -> DamagedDataset:
+        """Name a record of which `available` bytes were read: None if its shard is missing."""
+        if available is None:
+            fault = "is missing"
+        else:
+            fault = "is cut short" if available < index.length[row] else "fails its checksum"
         return self._damaged(f"{self.name(index.shard)} {fault} at the record {index.key(row)}")
 
     def _damaged(self, fault: str) -> DamagedDataset:
