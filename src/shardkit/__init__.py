@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from shardkit.api import info, pack
     from shardkit.bench.results import Benchmark
     from shardkit.bench.run import benchmark
-    from shardkit.commit.summary import Summary
     from shardkit.dataset.splits import Dataset, Split, open_dataset
     from shardkit.loading.batch import Batch
     from shardkit.loading.loader import Loader
     from shardkit.reading.record import Record
-    from shardkit.upkeep.auditing import audit
-    from shardkit.upkeep.dataset_report import report
-    from shardkit.upkeep.repairing import repair
-    from shardkit.upkeep.unpacking import unpack
-    from shardkit.upkeep.verification import verify
+    from shardkit.stages.summary import Summary
+    from shardkit.upkeep.audit import audit
+    from shardkit.upkeep.repair.run import repair
+    from shardkit.upkeep.report import report
+    from shardkit.upkeep.unpack import unpack
+    from shardkit.upkeep.verify import verify
 
 __version__ = "1.0.0"
 
@@ -57,16 +57,16 @@ _HOMES = {
     "Loader": "loading.loader",
     "Record": "reading.record",
     "Split": "dataset.splits",
-    "Summary": "commit.summary",
+    "Summary": "stages.summary",
     "benchmark": "bench.run",
     "info": "api",
     "open_dataset": "dataset.splits",
     "pack": "api",
-    "verify": "upkeep.verification",
-    "repair": "upkeep.repairing",
-    "audit": "upkeep.auditing",
-    "unpack": "upkeep.unpacking",
-    "report": "upkeep.dataset_report",
+    "verify": "upkeep.verify",
+    "repair": "upkeep.repair.run",
+    "audit": "upkeep.audit",
+    "unpack": "upkeep.unpack",
+    "report": "upkeep.report",
 }
 
 

@@ -1,1 +1,0 @@
-from shardkit.upkeep.audit import audit as audit  # MOVED

@@ -1,1 +1,0 @@
-from shardkit.upkeep.report import report as report  # MOVED

@@ -1,1 +1,0 @@
-from shardkit.upkeep.repair.run import repair as repair  # MOVED

@@ -1,1 +1,0 @@
-from shardkit.upkeep.unpack import unpack as unpack  # MOVED

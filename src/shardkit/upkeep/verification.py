@@ -1,1 +1,0 @@
-from shardkit.upkeep.verify import verify as verify  # MOVED
