@@ -1,4 +1,4 @@
-/* Feeds the kernel JPEG files, whole and damaged, with random crops. sanitize.py builds and runs it.
+/* Feeds the kernel JPEG files, whole and damaged, with random crops. sanitize.py runs it.
  *
  *     mutate ROUNDS FILE...
  *
@@ -68,9 +68,10 @@ static void run_batch(const Buffer *originals, int choices) {
     target.filter = below(6);
     target.exact = !below(4);
     target.channels_first = below(2);
+    target.may_go_down_first = below(2);
     target.value_bytes = below(4) ? 1 : 2 << below(2);
 
-    /* An image that is alone gets memory of just its size. In a batch it inherits the last one's. */
+    /* Alone, an image gets memory of just its size. In a batch it inherits the last one's. */
     size_t count = below(2) ? 1 : MOST_IN_BATCH, sizes[MOST_IN_BATCH];
     const uint8_t *files[MOST_IN_BATCH];
     double boxes[MOST_IN_BATCH][4];

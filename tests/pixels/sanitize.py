@@ -8,11 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from shardkit.loading.pixels import build
+from shardkit.loading.pixels import build, compiled
 from tests.pixels.jpegs import KINDS
 from tests.support import awkward
 
-SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+CHECKED = f"-O1 -g -Wall -Wextra -Werror {SANITIZERS}".split()
 
 
 def write_originals(folder):
@@ -24,17 +25,30 @@ def write_originals(folder):
     return sorted(folder.glob("*.jpg"))
 
 
+def run(program, rounds, files):
+    ended = subprocess.run([program, str(rounds), *files], stdout=subprocess.PIPE, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{ended.stdout}The run ended with status {ended.returncode}.")
+    return ended.stdout
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20_000)
     parser.add_argument("files", nargs="*")
     given = parser.parse_args()
+    # The variants have vectors of different widths, and so read different amounts of padding.
+    variants = build.VARIANTS if getattr(compiled.load(), "has_avx2", False) else {"plain": []}
     with tempfile.TemporaryDirectory() as scratch:
         program, driver = Path(scratch, "mutate"), Path(__file__).with_name("mutate.c")
-        flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", *SANITIZERS, f"-I{build.SOURCES}"]
-        build.compile_sources(program, [*flags, str(driver)])
-        files = [*write_originals(Path(scratch)), *given.files]
-        raise SystemExit(subprocess.run([program, str(given.rounds), *files]).returncode)
+        files, outputs = [*write_originals(Path(scratch)), *given.files], set()
+        for variant, flags in variants.items():
+            build.compile_sources(program, [*flags, *CHECKED, f"-I{build.SOURCES}", str(driver)])
+            output = run(program, given.rounds, files)
+            print(f"{variant}: {output}", end="")
+            outputs.add(output)
+    if len(outputs) > 1:
+        raise SystemExit("The variants give different pixels.")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 
 from shardkit.loading.pixels.target import Target
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
+
+# Before version 13, Pillow resizes across first. The kernel rounds as the installed one does.
+_MAY_GO_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 class _Target(ctypes.Structure):
@@ -23,6 +27,7 @@ class _Target(ctypes.Structure):
         ("filter", ctypes.c_int32),
         ("exact", ctypes.c_int32),
         ("channels_first", ctypes.c_int32),
+        ("may_go_down_first", ctypes.c_int32),
         ("value_bytes", ctypes.c_int32),
         ("values", ctypes.c_void_p),
     )
@@ -60,6 +65,7 @@ class Kernel:
             INTERPOLATIONS.index(target.interpolation),
             target.exact,
             target.channels_first,
+            _MAY_GO_DOWN_FIRST,
             out.itemsize,
             values.ctypes.data,
         )

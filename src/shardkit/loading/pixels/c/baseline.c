@@ -6,31 +6,42 @@
 
 #include "jpeg.h"
 
-/* Read a block's AC coefficients, and store them if `keep`, which is known when compiling. */
-INLINE bool read_ac(Bits *bits, const Huffman *table, int16_t *block, bool keep) {
+/* Read the step at `index`, or else one coefficient, after coefficient `k`. Store it if `keep`,
+ * which is known when compiling. Return the new `k`, which is past 63 for a code that is wrong. */
+INLINE size_t read_step(Bits *bits, const Huffman *table, size_t index, size_t k, int32_t *block,
+                        bool keep) {
+    const Steps *steps = &table->steps;
+    size_t first = k + steps->first_at[index];
+    /* No second code follows the 63rd coefficient: then comes the next block. */
+    if (__builtin_expect(first < 63, true)) {
+        unsigned length = steps->length[index];
+        if (keep) {
+            uint32_t mask = steps->last_mask[index], raw = peek(bits, length) & mask;
+            block[first * QUEUED] = steps->first_value[index];
+            block[(k + steps->last_at[index]) * QUEUED] = signed_value(raw, mask);
+        }
+        drop(bits, length);
+        return k + steps->advance[index];
+    }
+    refill(bits);
+    int symbol = take_symbol(bits, table), run = symbol >> 4, size = symbol & 15;
+    if (symbol < 0) return 64;
+    if (size == 0 && run != 15) return END_OF_BLOCK;
+    int value = take_value(bits, size);
+    if (keep) block[(k + run + 1) * QUEUED] = value;
+    refill(bits);
+    return k + run + 1;
+}
+
+/* One refill lasts for two steps and the lookup after them, which so need not wait for the next. */
+INLINE bool read_ac(Bits *bits, const Huffman *table, int32_t *block, bool keep) {
+    _Static_assert(2 * LONGEST_STEP + LOOKUP_BITS <= 56, "a refill gives only 56 bits");
     size_t k = 0;
     do {
-        /* A step leaves enough bits for the next lookup, which so need not wait for the refill. */
-        const Step *step = &table->steps[peek(bits, LOOKUP_BITS)];
+        size_t index = peek(bits, LOOKUP_BITS);
         refill(bits);
-        /* After the 63rd coefficient comes the next block, which has other codes. */
-        if (__builtin_expect(k + step->first_at < 63, true)) {
-            Step taken = *step;
-            if (keep) {
-                uint32_t raw = bits->window >> (64 - taken.length) & taken.last_mask;
-                block[(k + taken.first_at) * LANES] = taken.first_value;
-                block[(k + taken.last_at) * LANES] = signed_value(raw, taken.last_mask);
-            }
-            drop(bits, taken.length);
-            k += taken.advance;
-        } else {
-            int symbol = take_symbol(bits, table), run = symbol >> 4, size = symbol & 15;
-            if (symbol < 0) return false;
-            if (size == 0 && run != 15) return true;
-            int value = take_value(bits, size);
-            k += run + 1;
-            if (keep) block[k * LANES] = value;
-        }
+        k = read_step(bits, table, index, k, block, keep);
+        if (k < 63) k = read_step(bits, table, peek(bits, LOOKUP_BITS), k, block, keep);
     } while (k < 63);
     return k == 63 || k >= END_OF_BLOCK;
 }
@@ -61,7 +72,7 @@ bool read_baseline(const Jpeg *jpeg, const Scan *scan, Bits bits, Span mcus) {
             int row = mcu_y * component->y.per_mcu + place->y;
             if (!take_dc(&bits, place->dc_table, place->dc)) return false;
             if (is_kept(component, column, row)) {
-                int16_t *block = queue_block(jpeg, component, column, row);
+                int32_t *block = queue_block(jpeg, component, column, row);
                 block[0] = *place->dc;
                 if (!read_ac(&bits, place->ac_table, block, true)) return false;
             } else if (!read_ac(&bits, place->ac_table, NULL, false)) {

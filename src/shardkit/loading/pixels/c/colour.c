@@ -4,6 +4,7 @@
  * rules and rounding, so the pixels are the same as Pillow's. */
 
 #include "jpeg.h"
+#include "vectors.h"
 
 static void measure(Axis *axis, const Axis *luma, int pixels, int reduction, int block_size) {
     axis->stretch = luma->per_mcu * (8 / reduction) / (axis->per_mcu * block_size);
@@ -69,9 +70,12 @@ static void interpolate(const Component *component, int y, uint8_t *restrict row
     sums[0] = sums[1];
     sums[count + 1] = sums[count];
     uint16_t left_half = tall ? 8 : 4, right_half = tall ? 7 : 8;
-    for (size_t i = 0; i < length; i++) {
-        row[2 * i] = (uint16_t)(3 * sums[i + 1] + sums[i] + left_half) >> 4;
-        row[2 * i + 1] = (uint16_t)(3 * sums[i + 1] + sums[i + 2] + right_half) >> 4;
+    typedef uint16_t Sums __attribute__((vector_size(sizeof(Words))));
+    for (size_t i = 0; i < length; i += sizeof(Sums) / sizeof *sums) {
+        Sums nearest = 3 * (Sums)load_words(sums + i + 1);
+        Sums left = (nearest + (Sums)load_words(sums + i) + left_half) >> 4;
+        Sums right = (nearest + (Sums)load_words(sums + i + 2) + right_half) >> 4;
+        store_words(row + 2 * i, (Words)(left | right << 8));
     }
 }
 
@@ -93,12 +97,19 @@ static const uint8_t *stretched(const Jpeg *jpeg, const Component *component, in
 /* JFIF's factors, scaled by 2^16. */
 static void to_rgb(const uint8_t *const from[3], uint8_t *restrict red, uint8_t *restrict green,
                    uint8_t *restrict blue, size_t length) {
-    const uint8_t *luma = from[0], *cbs = from[1], *crs = from[2];
-    for (size_t i = 0; i < length; i++) {
-        int cb = cbs[i] - 128, cr = crs[i] - 128;
-        red[i] = to_byte(luma[i] + ((91881 * cr + 32768) >> 16));
-        green[i] = to_byte(luma[i] + ((-22554 * cb - 46802 * cr + 32768) >> 16));
-        blue[i] = to_byte(luma[i] + ((116130 * cb + 32768) >> 16));
+    for (size_t x = 0; x < length; x += sizeof(Words)) {
+        Words r[4], g[4], b[4];
+        for (int i = 0; i < 4; i++) {
+            Words luma = (byte_of(load_words(from[0] + x), i) << 16) + (1 << 15);
+            Words cb = byte_of(load_words(from[1] + x), i) - 128;
+            Words cr = byte_of(load_words(from[2] + x), i) - 128;
+            r[i] = shifted(luma + 91881 * cr, 16);
+            g[i] = shifted(luma - 22554 * cb - 46802 * cr, 16);
+            b[i] = shifted(luma + 116130 * cb, 16);
+        }
+        store_words(red + x, to_bytes(r));
+        store_words(green + x, to_bytes(g));
+        store_words(blue + x, to_bytes(b));
     }
 }
 

@@ -6,8 +6,6 @@
 
 #include "huffman.h"
 
-#define ENTRIES (1 << LOOKUP_BITS)
-
 void define_table(Huffman *table, const uint8_t *counts, const uint8_t *symbols, int total) {
     table->defined = true;
     if (!memcmp(table->counts, counts, 16) && !memcmp(table->symbols, symbols, total)) return;
@@ -36,36 +34,37 @@ bool prepare_codes(Huffman *table) {
     return table->has_codes = true;
 }
 
-/* Finish a step with one more code, which begins `length` bits and `at` places into it. */
-INLINE Step ending_with(Step step, int length, int at, int code_length, int symbol) {
-    int run = symbol >> 4, size = symbol & 15;
+/* End a step with the code that `code_index` looks up, `length` bits and `at` places into it. */
+INLINE void end_step(Huffman *table, unsigned index, unsigned code_index, int length, int at) {
+    Steps *steps = &table->steps;
+    int run = table->codes[code_index].symbol >> 4, size = table->codes[code_index].symbol & 15;
     bool ends_block = size == 0 && run != 15;
-    step.length = length + code_length + size;
-    step.last_at = at + (ends_block ? 1 : run + 1);
-    step.last_mask = (1 << size) - 1;
-    step.advance = ends_block ? END_OF_BLOCK : step.last_at;
-    return step;
+    steps->length[index] = length + table->codes[code_index].length + size;
+    steps->last_at[index] = at + (ends_block ? 1 : run + 1);
+    steps->last_mask[index] = (1 << size) - 1;
+    steps->advance[index] = ends_block ? END_OF_BLOCK : steps->last_at[index];
+    if (steps->length[index] > LONGEST_STEP) steps->first_at[index] = NO_STEP;
 }
 
-static Step step_for(const Huffman *table, unsigned index) {
-    int length = table->codes[index].length, symbol = table->codes[index].symbol;
-    if (!length) return (Step){.first_at = NO_STEP};
-    Step one = ending_with((Step){.first_at = 1}, 0, 0, length, symbol);
-    int spare = LOOKUP_BITS - one.length;
-    if (spare <= 0 || one.advance == END_OF_BLOCK || one.last_mask > INT8_MAX) return one;
+INLINE void prepare_step(Huffman *table, unsigned index) {
+    Steps *steps = &table->steps;
+    steps->first_at[index] = table->codes[index].length ? 1 : NO_STEP;
+    steps->first_value[index] = 0;
+    end_step(table, index, index, 0, 0);
 
-    unsigned rest = (index << one.length) % ENTRIES;
-    length = table->codes[rest].length;
-    if (!length || length > spare) return one;
-    int value = signed_value(index >> spare & one.last_mask, one.last_mask);
-    Step two = {.first_at = one.last_at, .first_value = value};
-    return ending_with(two, one.length, one.last_at, length, table->codes[rest].symbol);
+    /* If the bits that are left over hold another code, the step takes that one too. */
+    int length = steps->length[index], mask = steps->last_mask[index], spare = LOOKUP_BITS - length;
+    if (!length || spare <= 0 || mask > INT8_MAX || steps->advance[index] == END_OF_BLOCK) return;
+    unsigned rest = (index << length) % ENTRIES;
+    if (!table->codes[rest].length || table->codes[rest].length > spare) return;
+    steps->first_at[index] = steps->last_at[index];
+    steps->first_value[index] = signed_value(index >> spare & mask, mask);
+    end_step(table, index, rest, length, steps->first_at[index]);
 }
 
 bool prepare_steps(Huffman *table) {
     if (!prepare_codes(table)) return false;
     if (!table->has_steps)
-        for (unsigned index = 0; index < ENTRIES; index++)
-            table->steps[index] = step_for(table, index);
+        for (unsigned index = 0; index < ENTRIES; index++) prepare_step(table, index);
     return table->has_steps = true;
 }

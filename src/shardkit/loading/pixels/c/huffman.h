@@ -4,10 +4,9 @@
 
 #include "image.h"
 
-/* A code of up to this many bits is found by one lookup. More would outgrow the fastest cache. */
-#ifndef LOOKUP_BITS
+/* A code of up to this many bits is found by one lookup. Larger tables were no faster. */
 #define LOOKUP_BITS 10
-#endif
+#define ENTRIES (1 << LOOKUP_BITS)
 
 /* Nothing here checks for the end of the data. Callers ask `overran` after each MCU, and this many
  * bytes behind the data are enough for the longest one: 10 blocks of 64 codes of 31 bits. */
@@ -19,18 +18,19 @@ typedef struct {
     const uint8_t *next, *end;
 } Bits;
 
-/* One or two AC coefficients of a baseline block, known from the next LOOKUP_BITS bits. Places are
- * counted from the coefficient before. A step of one coefficient has a zero as its first. */
+/* A step is one or two AC coefficients of a baseline block, known from the next LOOKUP_BITS bits.
+ * Places are counted from the coefficient before. A step of one coefficient has a zero as its
+ * first. Each field has an array of its own, which takes a cycle off every lookup. */
 typedef struct {
-    uint8_t length;     /* in bits, all told */
-    uint8_t first_at;   /* NO_STEP if the code is too long to look up */
-    int8_t first_value; /* its bits are among those looked up */
-    uint8_t last_at;
-    uint16_t last_mask; /* which of the step's final bits hold the last value */
-    uint16_t advance;   /* last_at, or END_OF_BLOCK */
-} Step;
+    uint8_t length[ENTRIES];     /* in bits, all told */
+    uint8_t first_at[ENTRIES];   /* NO_STEP if the code or the step is too long */
+    int8_t first_value[ENTRIES]; /* its bits are among those looked up */
+    uint8_t last_at[ENTRIES];
+    uint16_t last_mask[ENTRIES]; /* which of the step's final bits hold the last value */
+    uint8_t advance[ENTRIES];    /* last_at, or END_OF_BLOCK */
+} Steps;
 
-enum { NO_STEP = 255, END_OF_BLOCK = 128 };
+enum { LONGEST_STEP = 22, NO_STEP = 255, END_OF_BLOCK = 128 };
 
 typedef struct {
     uint8_t counts[16], symbols[256]; /* as the file gives them */
@@ -38,10 +38,10 @@ typedef struct {
     bool has_codes, has_steps;        /* these outlive a file if the next has the same table */
     struct {
         uint8_t length, symbol; /* a length of 0 stands for a long code */
-    } codes[1 << LOOKUP_BITS];
+    } codes[ENTRIES];
     uint32_t limit[17]; /* for each length, the first 16 bits that begin no code that short */
     int32_t offset[17]; /* and what turns a code into its place among the symbols */
-    Step steps[1 << LOOKUP_BITS];
+    Steps steps;
 } Huffman;
 
 void define_table(Huffman *table, const uint8_t *counts, const uint8_t *symbols, int total);
@@ -52,10 +52,7 @@ bool prepare_steps(Huffman *table);
 INLINE void refill(Bits *bits) {
     uint64_t word;
     memcpy(&word, bits->next, sizeof word);
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-    word = __builtin_bswap64(word);
-#endif
-    bits->window |= word >> bits->count;
+    bits->window |= __builtin_bswap64(word) >> bits->count;
     bits->next += (63 - bits->count) >> 3;
     bits->count |= 56;
 }

@@ -1,13 +1,13 @@
 /* The inverse DCT, from a block's coefficients to its samples.
  *
- * Each lane of a vector holds another block. So the code is that for one block, in a loop that any
- * compiler vectorises, and nothing is shuffled between the two passes.
+ * Each word of a vector holds another block. So the code is that for one block, and nothing is
+ * shuffled between the two passes.
  *
  * The factors are sums of cosines, scaled by 2^13. They and the rounding are those of libjpeg's
- * accurate method, so the samples are the same as Pillow's. Sums are unsigned so that those of a
- * damaged file wrap around, where signed ones would be undefined. */
+ * accurate method, so the samples are the same as Pillow's. */
 
 #include "jpeg.h"
+#include "vectors.h"
 
 /* The place in the file of each coefficient, by vertical and horizontal frequency. */
 static const uint8_t ZIGZAG[8][8] = {
@@ -19,21 +19,22 @@ static const uint8_t ZIGZAG[8][8] = {
 
 /* Turn 8 frequencies into `size` samples, and shift those right by `shift`, rounding. Samples that
  * mirror each other share their even frequencies, and have the odd ones with opposite signs. */
-INLINE void transform(int size, const uint32_t f[8], int shift, int32_t samples[8]) {
-    uint32_t even[4], odd[4], mean = (f[0] << 13) * (8 / size);
-    shift += __builtin_ctz(8 / size);
-    mean += 1u << (shift - 1);
+INLINE void transform(int size, const Words f[8], int shift, Words samples[8]) {
+    Words even[4], odd[4], mean = f[0] << 13;
+    int finer = size == 4 ? 1 : size == 2 ? 2 : 0; /* their factors have this many more bits */
+    shift += finer;
+    mean = (mean << finer) + (1u << (shift - 1));
     if (size == 8) {
         /* The factorisation of Loeffler, Ligtenberg and Moschytz: 12 products in place of 22. */
-        uint32_t shared = (f[2] + f[6]) * 4433;
-        uint32_t outer = shared + f[2] * 6270, inner = shared - f[6] * 15137;
+        Words shared = (f[2] + f[6]) * 4433;
+        Words outer = shared + f[2] * 6270, inner = shared - f[6] * 15137;
         even[0] = mean + (f[4] << 13) + outer;
         even[1] = mean - (f[4] << 13) + inner;
         even[2] = mean - (f[4] << 13) - inner;
         even[3] = mean + (f[4] << 13) - outer;
-        uint32_t all = (f[1] + f[3] + f[5] + f[7]) * 9633;
-        uint32_t f15 = all - (f[1] + f[5]) * 3196, f37 = all - (f[3] + f[7]) * 16069;
-        uint32_t f17 = (f[1] + f[7]) * 7373, f35 = (f[3] + f[5]) * 20995;
+        Words all = (f[1] + f[3] + f[5] + f[7]) * 9633;
+        Words f15 = all - (f[1] + f[5]) * 3196, f37 = all - (f[3] + f[7]) * 16069;
+        Words f17 = (f[1] + f[7]) * 7373, f35 = (f[3] + f[5]) * 20995;
         odd[0] = f[1] * 12299 + f15 - f17;
         odd[1] = f[3] * 25172 + f37 - f35;
         odd[2] = f[5] * 16819 + f15 - f35;
@@ -43,61 +44,58 @@ INLINE void transform(int size, const uint32_t f[8], int shift, int32_t samples[
         even[1] = mean - (f[2] * 15137 - f[6] * 6270);
         odd[0] = f[1] * 20995 + f[3] * 7373 - f[5] * 4926 - f[7] * 4176;
         odd[1] = f[1] * 8697 - f[3] * 17799 + f[5] * 11893 - f[7] * 1730;
+    } else if (size == 1) {
+        samples[0] = shifted(mean, shift);
     } else {
         even[0] = mean;
         odd[0] = f[1] * 29692 - f[3] * 10426 + f[5] * 6967 - f[7] * 5906;
     }
     for (int i = 0; i < size / 2; i++) {
-        samples[i] = (int32_t)(even[i] + odd[i]) >> shift;
-        samples[size - 1 - i] = (int32_t)(even[i] - odd[i]) >> shift;
+        samples[i] = shifted(even[i] + odd[i], shift);
+        samples[size - 1 - i] = shifted(even[i] - odd[i], shift);
     }
 }
 
-INLINE void transform_blocks(int size, const Queue *queue, const uint16_t *steps, size_t stride) {
-    _Alignas(64) int32_t halfway[8][8][LANES]; /* with two bits after the point */
+/* Transform the blocks in the queue from number `first` on, as many as a vector has words. */
+INLINE void transform_blocks(int size, Queue *queue, int first, const uint32_t *steps,
+                             size_t stride) {
+    Words halfway[8][8]; /* with two bits after the point */
+#pragma GCC unroll 8
     for (int u = 0; u < 8; u++) {
-        for (int lane = 0; lane < LANES; lane++) {
-            uint32_t frequencies[8];
-            int32_t samples[8];
-            for (int v = 0; v < 8; v++) {
-                int k = ZIGZAG[v][u];
-                frequencies[v] = (int16_t)(queue->coefficients[k][lane] * (int16_t)steps[k]);
-            }
-            transform(size, frequencies, 11, samples);
-            for (int y = 0; y < size; y++) halfway[y][u][lane] = samples[y];
+        Words frequencies[8], samples[8];
+        for (int v = 0; v < 8; v++) {
+            int32_t *coefficients = &queue->coefficients[ZIGZAG[v][u]][first];
+            frequencies[v] = load_words(coefficients) * steps[ZIGZAG[v][u]];
+            store_words(coefficients, (Words){0});
         }
+        transform(size, frequencies, 11, samples);
+        for (int y = 0; y < size; y++) halfway[y][u] = samples[y];
     }
-    _Alignas(64) uint8_t rows[8][LANES * 8];
+    uint32_t rows[8][WORDS][2];
     for (int y = 0; y < size; y++) {
-        for (int lane = 0; lane < LANES; lane++) {
-            uint32_t frequencies[8];
-            int32_t samples[8];
-            for (int u = 0; u < 8; u++) frequencies[u] = halfway[y][u][lane];
-            transform(size, frequencies, 18, samples);
-            for (int x = 0; x < size; x++) rows[y][lane * size + x] = to_byte(samples[x] + 128);
-        }
+        Words samples[8] = {0};
+        halfway[y][0] += 128 << 5; /* which adds 128 to every sample */
+        transform(size, halfway[y], 18, samples);
+        store_pairs(rows[y], to_bytes(samples), to_bytes(samples + 4));
     }
-    for (int lane = 0; lane < queue->count; lane++) {
-        uint8_t *corner = queue->corners[lane];
-        for (int y = 0; y < size; y++) memcpy(corner + y * stride, &rows[y][lane * size], size);
+    for (int i = 0; i < MIN(WORDS, queue->count - first); i++) {
+        uint8_t *corner = queue->corners[first + i];
+        for (int y = 0; y < size; y++) memcpy(corner + y * stride, rows[y][i], size);
     }
 }
 
 /* Write the samples of the waiting blocks, and empty the queue. */
 void transform_queue(const Jpeg *jpeg, Component *component) {
     Queue *queue = &component->queue;
-    const uint16_t *steps = jpeg->quantisers[component->quantiser];
+    const uint32_t *steps = jpeg->quantisers[component->quantiser];
     size_t stride = component->samples.stride;
-    switch (component->block_size) {
-    case 8: transform_blocks(8, queue, steps, stride); break;
-    case 4: transform_blocks(4, queue, steps, stride); break;
-    case 2: transform_blocks(2, queue, steps, stride); break;
-    default:
-        for (int lane = 0; lane < queue->count; lane++) {
-            int dc = (int16_t)(queue->coefficients[0][lane] * (int16_t)steps[0]);
-            *queue->corners[lane] = to_byte(((dc + 4) >> 3) + 128);
+    for (int first = 0; first < queue->count; first += WORDS) {
+        switch (component->block_size) {
+        case 8: transform_blocks(8, queue, first, steps, stride); break;
+        case 4: transform_blocks(4, queue, first, steps, stride); break;
+        case 2: transform_blocks(2, queue, first, steps, stride); break;
+        case 1: transform_blocks(1, queue, first, steps, stride); break;
         }
     }
-    memset(queue->coefficients, 0, sizeof(int16_t[64][LANES]));
     queue->count = 0;
 }

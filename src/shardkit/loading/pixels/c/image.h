@@ -10,17 +10,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || SIZE_MAX < UINT64_MAX
+#error "The kernel needs a little-endian processor of 64 bits."
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* The loops that the compiler is to vectorise work on this many values at a time. Rows are padded
- * to a multiple of it, so that no loop needs a slow tail. What padding holds is never used. */
+/* The bytes in the widest vector. Rows are padded to a multiple of it, so that no loop needs a slow
+ * tail. What the padding holds never reaches a pixel. */
 #define LANES 32
 
 INLINE int divide_up(int value, int by) { return (value + by - 1) / by; }
 INLINE size_t padded(size_t length) { return (length + LANES - 1) / LANES * LANES; }
-INLINE uint8_t to_byte(int32_t value) { return MIN(MAX(value, 0), 255); }
 
 /* Memory that is reused from one image to the next. */
 typedef struct {

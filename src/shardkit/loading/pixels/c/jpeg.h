@@ -19,11 +19,13 @@ typedef struct {
     Span kept;    /* and the blocks that hold them */
 } Axis;
 
-/* Blocks that wait for the inverse DCT, which does LANES of them at once. */
+enum { QUEUED = 16 };
+
+/* Blocks that wait for the inverse DCT, which does several at once. */
 typedef struct {
     /* The rows after the 64th take what a damaged block writes before it is refused. */
-    _Alignas(64) int16_t coefficients[64 + 16][LANES];
-    uint8_t *corners[LANES]; /* where each block's samples go */
+    _Alignas(64) int32_t coefficients[64 + 16][QUEUED];
+    uint8_t *corners[QUEUED]; /* where each block's samples go */
     int count;
 } Queue;
 
@@ -62,7 +64,7 @@ typedef struct {
     int mcus_across, mcus_down;
     Span columns, rows; /* the crop, in pixels of the reduced size */
     Component components[3];
-    uint16_t quantisers[4][64];
+    uint32_t quantisers[4][64];
     bool has_quantiser[4];
     Huffman dc_tables[4], ac_tables[4];
     Buffer bit_memory, row_memory;
@@ -90,12 +92,12 @@ INLINE bool is_kept(const Component *component, int column, int row) {
     return holds(component->x.kept, column) && holds(component->y.kept, row);
 }
 
-/* Queue a kept block, and return its coefficients to fill in. They are zero, and LANES apart. */
-INLINE int16_t *queue_block(const Jpeg *jpeg, Component *component, int column, int row) {
+/* Queue a kept block, and return its coefficients to fill in. They are zero, and QUEUED apart. */
+INLINE int32_t *queue_block(const Jpeg *jpeg, Component *component, int column, int row) {
     Queue *queue = &component->queue;
-    if (queue->count == LANES) transform_queue(jpeg, component);
+    if (queue->count == QUEUED) transform_queue(jpeg, component);
     int x = (column - component->x.kept.start) * component->block_size;
     int y = (row - component->y.kept.start) * component->block_size;
     queue->corners[queue->count] = row_of(&component->samples, 0, y) + x;
-    return (int16_t *)queue->coefficients + queue->count++;
+    return (int32_t *)queue->coefficients + queue->count++;
 }

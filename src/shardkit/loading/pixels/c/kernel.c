@@ -86,7 +86,8 @@ static bool decode(Workspace *work, uint8_t *out, const uint8_t *data, size_t si
     if (!decoded) return false;
 
     /* Each pass rounds, so their order shows in the result. This is Pillow's rule for it. */
-    bool down_first = height - target->height > MAX(2 * (width - target->width), 0);
+    bool down_first = target->may_go_down_first &&
+                      height - target->height > MAX(2 * (width - target->width), 0);
     bool resized = down_first ? resize_down(&pixels, down, &work->halfway) &&
                                     resize_across(&pixels, across, &work->resized, &work->scratch)
                               : resize_across(&pixels, across, &work->halfway, &work->scratch) &&

@@ -10,8 +10,9 @@
 /* The same as _Target in compiled.py. */
 typedef struct {
     int32_t height, width, filter, exact, channels_first;
-    int32_t value_bytes; /* 1, 2 or 4 */
-    const void *values;  /* what to store for each level, as [3][256]; not used for single bytes */
+    int32_t may_go_down_first; /* whether the installed Pillow ever does that pass first */
+    int32_t value_bytes;       /* 1, 2 or 4 */
+    const void *values;        /* to store for each level, as [3][256]; not used for single bytes */
 } Target;
 
 /* Fill `count` images of `out`, and set `done` for each that is filled. */

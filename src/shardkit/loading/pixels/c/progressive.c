@@ -159,8 +159,8 @@ bool finish_progressive(const Jpeg *jpeg, Component *component) {
     for (int row = component->y.kept.start; row < component->y.kept.stop; row++) {
         for (int column = component->x.kept.start; column < component->x.kept.stop; column++) {
             const int16_t *block = block_at(component, column, row);
-            int16_t *queued = queue_block(jpeg, component, column, row);
-            for (int k = 0; k < 64; k++) queued[k * LANES] = block[k];
+            int32_t *queued = queue_block(jpeg, component, column, row);
+            for (int k = 0; k < 64; k++) queued[k * QUEUED] = block[k];
         }
     }
     return true;

@@ -5,25 +5,38 @@
  * transposed back, which costs much less than the sums that it lets us vectorise. */
 
 #include "resize.h"
+#include "vectors.h"
 
-/* Make `length` pixels, a multiple of LANES, from `taps` rows that lie `stride` apart. */
-INLINE void blend(uint8_t *restrict to, const uint8_t *restrict from, size_t stride,
-                  const int32_t *restrict weights, int taps, size_t length) {
-    for (size_t x = 0; x < length; x += LANES) {
-        int32_t sums[LANES];
-        for (int lane = 0; lane < LANES; lane++) sums[lane] = 1 << (WEIGHT_BITS - 1);
-        for (int tap = 0; tap < taps; tap++)
-            for (int lane = 0; lane < LANES; lane++)
-                sums[lane] += from[tap * stride + x + lane] * weights[tap];
-        for (int lane = 0; lane < LANES; lane++) to[x + lane] = to_byte(sums[lane] >> WEIGHT_BITS);
+/* Make a row of `stride` pixels from `taps` rows of that length. */
+INLINE void blend(uint8_t *to, const uint8_t *from, size_t stride, const int32_t *weights,
+                  int taps) {
+    for (size_t x = 0; x < stride; x += sizeof(Words)) {
+        Words sums[4];
+        for (int i = 0; i < 4; i++) sums[i] = (Words){0} + (1 << (WEIGHT_BITS - 1));
+        for (int tap = 0; tap < taps; tap++) {
+            Words pixels = load_words(from + tap * stride + x);
+            for (int i = 0; i < 4; i++) sums[i] += byte_of(pixels, i) * (uint32_t)weights[tap];
+        }
+        for (int i = 0; i < 4; i++) sums[i] = shifted(sums[i], WEIGHT_BITS);
+        store_words(to + x, to_bytes(sums));
     }
 }
 
-static void resize_rows(uint8_t *to, const uint8_t *from, size_t stride, const Weights *weights) {
+INLINE void blend_rows(uint8_t *restrict to, const uint8_t *from, size_t stride,
+                       const Weights *weights, int taps) {
     const int32_t *values = weights->values;
-    for (int y = 0; y < weights->count; y++, values += weights->taps)
-        blend(to + y * stride, from + weights->firsts[y] * stride, stride, values, weights->taps,
-              stride);
+    for (int y = 0; y < weights->count; y++, values += taps)
+        blend(to + y * stride, from + weights->firsts[y] * stride, stride, values, taps);
+}
+
+/* The commonest numbers of taps get loops of their own, which the compiler unrolls. */
+INLINE void resize_rows(uint8_t *to, const uint8_t *from, size_t stride, const Weights *weights) {
+    switch (weights->taps) {
+    case 2: blend_rows(to, from, stride, weights, 2); break;
+    case 3: blend_rows(to, from, stride, weights, 3); break;
+    case 4: blend_rows(to, from, stride, weights, 4); break;
+    default: blend_rows(to, from, stride, weights, weights->taps);
+    }
 }
 
 bool resize_down(Planes *pixels, const Weights *weights, Buffer *memory) {
@@ -36,12 +49,8 @@ bool resize_down(Planes *pixels, const Weights *weights, Buffer *memory) {
 }
 
 typedef uint8_t Sixteen __attribute__((vector_size(16)));
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Sixteen){__VA_ARGS__})
-#endif
+#define FIRST_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define SECOND_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 
 /* Interleaving the top half of the rows with the bottom half, four times, transposes 16 x 16. */
 INLINE void transpose_tile(uint8_t *to, size_t to_stride, const uint8_t *from, size_t from_stride) {
@@ -50,10 +59,8 @@ INLINE void transpose_tile(uint8_t *to, size_t to_stride, const uint8_t *from, s
 #pragma GCC unroll 4
     for (int round = 0; round < 4; round++) {
         for (int i = 0; i < 8; i++) {
-            Sixteen a = rows[i], b = rows[i + 8];
-            mixed[2 * i] = SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            mixed[2 * i + 1] =
-                SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+            mixed[2 * i] = SHUFFLE(Sixteen, rows[i], rows[i + 8], FIRST_HALVES);
+            mixed[2 * i + 1] = SHUFFLE(Sixteen, rows[i], rows[i + 8], SECOND_HALVES);
         }
         for (int i = 0; i < 16; i++) rows[i] = mixed[i];
     }
