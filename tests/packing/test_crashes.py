@@ -1,9 +1,9 @@
-"""A pack and an append, interrupted at every storage operation, on both stores."""
+"""A pack and an append, interrupted at every primitive of storage, on both stores."""
 
 import errno
 import os
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -16,56 +16,9 @@ from shardkit.errors import NotFound, StorageError
 from shardkit.storage import Access, open_store
 from tests.support import inline
 from tests.support.sources import class_names, snapshot, write_tree
+from tests.support.stores import Faults, Killed
 
-WRITES = ("create", "replace", "writer", "move", "delete", "delete_tree")
-READS = ("stat", "children", "files", "read", "read_versioned", "open")
 OPTIONS = {"num_shards": 2, "check": "header"}
-
-
-class Killed(BaseException):
-    pass
-
-
-class Faults:
-    """Strikes at one operation. A kill comes after it, and so before the next, and from then on
-    every operation fails, so that no clean-up can run."""
-
-    def __init__(self, patch, kind, mode, step):
-        self.mode, self.left, self.struck = mode, step, False
-        for name in READS if mode == "read fails" else WRITES:
-            patch.setattr(kind, name, self._wrapped(name, getattr(kind, name)))
-
-    def _wrapped(self, name, real):
-        def one(*arguments, **options):
-            with self._operation():
-                return real(*arguments, **options)
-
-        def move(store, pairs, **options):
-            for pair in pairs:
-                one(store, [pair], **options)
-
-        @contextmanager
-        def writer(*arguments):
-            with self._operation(), real(*arguments) as write:
-                yield write
-
-        return {"move": move, "writer": writer}.get(name, one)
-
-    @contextmanager
-    def _operation(self):
-        if self.struck and self.mode == "killed":
-            raise Killed
-        self.left -= 1
-        ours = self.left == -1
-        if ours and self.mode in ("write fails", "read fails"):
-            self._strike()
-        yield
-        if ours:
-            self._strike()
-
-    def _strike(self):
-        self.struck = True
-        raise Killed if self.mode == "killed" else StorageError("injected")
 
 
 class Place:
@@ -104,6 +57,12 @@ def place(request, dest):
     return Place("gs://bucket/dest", request.getfixturevalue("gcs"))
 
 
+@pytest.fixture
+def no_fsync(monkeypatch):
+    """These faults lose nothing that was written, and syncing would take most of their time."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
 def comparable(files):
     """Leave out what holds random ids."""
     return {
@@ -111,6 +70,7 @@ def comparable(files):
     }
 
 
+@pytest.mark.usefixtures("no_fsync")
 @pytest.mark.parametrize("append", [False, True], ids=["pack", "append"])
 @pytest.mark.parametrize("mode", ["killed", "write fails", "reply lost", "read fails"])
 def test_readers_see_old_or_new_and_a_rerun_gives_the_reference(source, place, mode, append):
@@ -126,7 +86,7 @@ def test_readers_see_old_or_new_and_a_rerun_gives_the_reference(source, place, m
     for step in count():
         place.restore(start)
         with pytest.MonkeyPatch.context() as patch, suppress(Killed, StorageError):
-            faults = Faults(patch, type(place.store), mode, step)
+            faults = Faults(patch, type(place.store), mode, step, copying=mode == "killed")
             inline.pack(source, place.url, append=append, **OPTIONS)
         if not faults.struck:
             break
@@ -165,6 +125,7 @@ def test_a_task_or_commit_that_wakes_after_restart_changes_nothing(source, place
     assert place.files()["manifest.json"] == state["manifest.json"]
 
 
+@pytest.mark.usefixtures("no_fsync")
 @pytest.mark.parametrize("rival", [{"restart": True, "seed": 1}, OPTIONS], ids=["restart", "same"])
 def test_a_rival_before_any_write_leaves_one_whole_dataset(source, dest, rival):
     keys = sorted(write_tree(source, class_names(4)))

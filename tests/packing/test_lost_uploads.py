@@ -4,7 +4,7 @@ import pytest
 
 import shardkit
 from shardkit.engines import stages
-from shardkit.storage.cloud import uploads
+from shardkit.storage.gcs import uploads
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree
 

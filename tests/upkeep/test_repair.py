@@ -14,6 +14,7 @@ from shardkit.upkeep.repair import source as commit_source
 from shardkit.upkeep.repair.staging import Staging
 from tests.support.inline import contents, pack, skipped, work_files
 from tests.support.sources import flip_bit, jpeg, snapshot, write_tree
+from tests.support.stores import Faults, Killed
 
 SHARD, INDEX, IDX = "train-00001.tfrecord", "index/train-00001.parquet", "index/train-00001.idx"
 KEYS = "keys/00001.parquet"
@@ -204,29 +205,14 @@ def test_an_append_that_commits_during_a_repair_loses_nothing(
     assert shardkit.verify(packed).ok
 
 
-class Killed(BaseException):
-    pass
-
-
 def test_a_repair_killed_at_any_write_harms_nothing_and_can_be_run_again(packed, newer_parquet):
     expected, sound = contents(packed), snapshot(packed)
-    for allowed in itertools.count():
+    for step in itertools.count():
         write_tree(packed, sound)
         damage_record(packed)
         remove(packed, INDEX, IDX, "features.json")
-        writes = itertools.count()
-
-        def mortal(method, writes=writes, allowed=allowed):
-            def call(*arguments, **options):
-                if next(writes) >= allowed:
-                    raise Killed
-                return method(*arguments, **options)
-
-            return call
-
         with pytest.MonkeyPatch.context() as patch:
-            for name in ("writer", "move", "replace", "delete", "delete_tree"):
-                patch.setattr(LocalStore, name, mortal(getattr(LocalStore, name)))
+            Faults(patch, LocalStore, "killed", step, copying=True)
             try:
                 shardkit.repair(packed)
                 break
@@ -236,7 +222,7 @@ def test_a_repair_killed_at_any_write_harms_nothing_and_can_be_run_again(packed,
         assert hurt <= {SHARD, INDEX, IDX, "features.json"}
         assert shardkit.repair(packed).ok
         assert (contents(packed), work_files(snapshot(packed))) == (expected, [])
-    assert allowed == 11
+    assert step == 4 * 3 + 3  # three for each file; the manifest, its copy and the folder
 
 
 def test_a_repair_killed_between_a_moves_copy_and_its_delete_can_be_run_again(packed):
