@@ -235,6 +235,13 @@ def test_an_unknown_certificate_is_refused(secure, cloud, tmp_path, monkeypatch,
     assert secure.log == []
 
 
+@pytest.mark.timeout(20)  # less than the stalled request takes
+def test_a_second_request_cuts_off_a_stalled_one_under_tls(secure, cloud, monkeypatch):
+    monkeypatch.delenv("SHARDKIT_SECOND_REQUESTS")
+    secure.inject("stall")
+    assert cloud.read("a") == cloud.read("a") == b"x"
+
+
 def test_tls_goes_through_the_proxy_that_the_environment_names(secure, cloud, monkeypatch):
     heads, port = [], int(secure.url.rpartition(":")[2])
 

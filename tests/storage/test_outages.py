@@ -181,6 +181,7 @@ def test_leaving_nested_loops_does_not_wait_for_an_outage(gcs, cloud, fault, inn
     assert next(loop) == "first"
     asked.wait()
     loop.close()
+    gcs.faults.shares = {"reset": 1}
     for connection in list(gcs.connections):
         gcs.loop.call_soon_threadsafe(connection.drop)
     assert threads(patience=10) == []  # and none goes on trying

@@ -12,4 +12,6 @@ def gcs(monkeypatch):
         server.make_bucket("bucket")
         for name, value in server.environment().items():
             monkeypatch.setenv(name, value)
+        # Tests count requests, and on a busy machine any read may be late.
+        monkeypatch.setenv("SHARDKIT_SECOND_REQUESTS", "0")
         yield server

@@ -17,6 +17,7 @@ class Faults:
     latency: float = 0.0  # seconds added to every request
     page_latency: float = 0.0  # and to each page of a listing on top
     shares: dict[str, float] = field(default_factory=dict)  # of all requests, by fault
+    stalled_downloads: float = 0.0  # the share of them that "stall"
     page_size: int = 1000
     short_pages: bool = False  # pages of any length, and some empty
     short_chunks: bool = False  # only part of an upload's chunk is kept

@@ -10,7 +10,9 @@ from tests.support.gcs_server.server import environment
 class ServerProcess:
     """Serves `buckets`, each name with a folder or None, while it is entered."""
 
-    def __init__(self, buckets, *, latency=0.0, page_latency=0.0, failing=0.0, certificate=None):
+    def __init__(
+        self, buckets, *, latency=0.0, page_latency=0.0, failing=0.0, stalling=0.0, certificate=None
+    ):
         self._command = [
             *(sys.executable, "-m", "tests.support.gcs_server"),
             *(
@@ -20,6 +22,7 @@ class ServerProcess:
             f"--latency={latency}",
             f"--page-latency={page_latency}",
             f"--failing={failing}",
+            f"--stalling={stalling}",
             *([f"--certificate={certificate}"] if certificate else []),
         ]
 
@@ -39,6 +42,11 @@ class ServerProcess:
     def __exit__(self, *_):
         self.process.kill()
         self.process.communicate()
+
+    def counts(self):
+        """Return the number of requests so far, and of those that stalled."""
+        print(file=self.process.stdin, flush=True)
+        return [int(count) for count in self.process.stdout.readline().split()]
 
     def environment(self):
         return environment(self.url)

@@ -6,6 +6,7 @@ import random
 import socket
 import ssl
 import threading
+from collections import Counter
 from contextlib import suppress
 
 from tests.support.gcs_server.api import Api
@@ -27,6 +28,7 @@ class GcsServer:
         self.random = random.Random(0)
         self.buckets = {}
         self.log = []  # every Request, in the order of arrival
+        self.by_fault = Counter()  # requests, also when no log is kept
         self.before = None  # called with each request before it is carried out
         self.in_flight = self.most_in_flight = 0
         self.api = Api(self)
@@ -106,6 +108,7 @@ class GcsServer:
             if self.before:
                 self.before(request)
             request.fault = fault = self._fault(request)
+            self.by_fault[fault] += 1
             if fault == "reset":
                 reply = None
             elif fault and fault.isdigit():
@@ -124,6 +127,9 @@ class GcsServer:
                 return fault
         if self.faults.capacity and self.in_flight > self.faults.capacity:
             return "429"
+        stalling = self.faults.stalled_downloads
+        if stalling and request.kind == "media" and self.random.random() < stalling:
+            return "stall"
         return self.faults.draw(self.random)
 
 

@@ -1,15 +1,17 @@
-"""A bucket's metadata and small writes, through the client library. Names here are whole."""
+"""Single calls to a bucket: a page of names, metadata, small writes. Names here are whole."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
 
 from shardkit.errors import NotFound, StorageError
-from shardkit.storage.gcs.failures import Unsupported
+from shardkit.storage.gcs.failures import Garbled, Unsupported, refused
 from shardkit.storage.gcs.service import Service, library_options, service_for
 from shardkit.storage.store import Access
 from shardkit.storage.traffic import Traffic
@@ -26,6 +28,13 @@ class Page(NamedTuple):
     items: list[dict[str, str]]  # name, size and generation, sorted by name
     folders: list[str]
     token: str | None  # None on the last page; any page may be short or empty
+
+
+class Metadata(NamedTuple):
+    size: int
+    generation: int
+    crc32c: str | None  # in base64; an emulator may give none
+    gzipped: bool  # stored with Content-Encoding: gzip
 
 
 @dataclass(frozen=True)
@@ -75,14 +84,32 @@ class Bucket:
         while page.token:
             yield (page := self.page(prefix, page.token, **query))
 
-    def describe(self, name: str) -> Any:
-        """Return the object's Blob with its metadata loaded, or None if there is none."""
-        blob = self._blob(name)
+    def object_path(self, name: str, **query: object) -> str:
+        """Return the JSON API's path for an object, for a request that bypasses the library."""
+        if self.access.billing_project:
+            query["userProject"] = self.access.billing_project
+        path = f"/storage/v1/b/{self.name}/o/{quote(name, safe='', errors='surrogateescape')}"
+        return f"{path}?{urlencode(query)}" if query else path
+
+    def describe(self, name: str) -> Metadata | None:
+        """Return None if there is no such object."""
+
+        def attempt() -> Metadata:
+            status, _, body = self.service.get(self.object_path(name), {}, 0, self.traffic)
+            if status != 200:
+                raise refused(status, body)
+            try:
+                found = json.loads(body)
+                size, generation = int(found["size"]), int(found["generation"])
+            except (ValueError, LookupError, TypeError) as error:
+                raise Garbled("the reply is not an object's metadata") from error
+            is_gzipped = found.get("contentEncoding") == "gzip"
+            return Metadata(size, generation, found.get("crc32c"), is_gzipped)
+
         try:
-            self.call(name, lambda: blob.reload(**library_options()))
+            return self.call(name, attempt)
         except NotFound:
             return None
-        return blob
 
     def put(self, name: str, data: bytes, generation: int) -> None:
         """Write `data` over that generation, where 0 means no object. Raises Conflict."""

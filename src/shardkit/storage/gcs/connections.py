@@ -5,12 +5,15 @@ from __future__ import annotations
 import base64
 import io
 import os
+import socket
 import ssl
+import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPMessage, HTTPResponse, HTTPSConnection
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -31,6 +34,39 @@ class Response(NamedTuple):
     status: int
     headers: HTTPMessage
     body: bytes
+
+
+class Line:
+    """Lets another thread see how far a request has got, and cut it off."""
+
+    def __init__(self) -> None:
+        self.received = 0  # bytes
+        self._is_cut = False
+        self._socket: socket.socket | None = None
+        self._lock = threading.Lock()
+
+    def cut(self) -> None:
+        """Make the request raise an OSError or HTTPException soon, unless it has ended."""
+        with self._lock, suppress(OSError):
+            self._is_cut = True
+            if self._socket:
+                # Below TLS, whose state belongs to the thread that reads.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def raise_if_cut(self) -> None:
+        if self._is_cut:
+            raise ConnectionAbortedError("another request was answered first")
+
+    @contextmanager
+    def over(self, connected: socket.socket) -> Iterator[None]:
+        self._socket = connected
+        try:
+            self.raise_if_cut()
+            yield
+        finally:
+            with self._lock:  # after this, the connection may serve another request
+                self._socket = None
+        self.raise_if_cut()  # or a reply that was cut short might pass for a whole one
 
 
 class Connections:
@@ -55,17 +91,24 @@ class Connections:
                 self._proxy_headers["Proxy-Authorization"] = f"Basic {secret}"
 
     def request(
-        self, method: str, path: str, headers: Mapping[str, str], body: memoryview | None = None
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: memoryview | None = None,
+        line: Line | None = None,
     ) -> Response:
         """Send a request that is safe to repeat. Raises OSError or HTTPException."""
         if self._proxy and not self._tls:
             path, headers = f"http://{self._host}{path}", {**headers, **self._proxy_headers}
+        line = line or Line()
         if connection := self._reuse():
             try:
-                return self._exchange(connection, method, path, headers, body)
+                return self._exchange(connection, method, path, headers, body, line)
             except (ConnectionError, ssl.SSLEOFError):
                 pass  # the server closed it while it lay idle, and perhaps all the others too
-        return self._exchange(self._connect(), method, path, headers, body)
+        line.raise_if_cut()
+        return self._exchange(self._connect(), method, path, headers, body, line)
 
     def _reuse(self) -> HTTPConnection | None:
         while True:
@@ -87,7 +130,6 @@ class Connections:
                 connection.set_tunnel(self._host, headers=self._proxy_headers)
         else:
             connection = HTTPConnection(host, timeout=CONNECT_SECONDS)
-        connection.response_class = _BoundedResponse
         try:
             connection.connect()
         except BaseException:
@@ -103,16 +145,19 @@ class Connections:
         path: str,
         headers: Mapping[str, str],
         body: memoryview | None,
+        line: Line,
     ) -> Response:
         pieces = None
         if body:
             # The time-out covers a whole send. In pieces, a slow link does not look stalled.
             pieces = (body[at : at + _SEND_BYTES] for at in range(0, len(body), _SEND_BYTES))
             headers = {**headers, "Content-Length": str(len(body))}
+        connection.response_class = partial(_BoundedResponse, line=line)  # type: ignore[assignment]
         try:
-            connection.request(method, path, pieces, headers)
-            reply = connection.getresponse()
-            response = Response(reply.status, reply.headers, reply.read())
+            with line.over(connection.sock):
+                connection.request(method, path, pieces, headers)
+                reply = connection.getresponse()
+                response = Response(reply.status, reply.headers, reply.read())
         except BaseException:
             connection.close()
             raise
@@ -127,14 +172,15 @@ class Connections:
 class _BoundedResponse(HTTPResponse):
     """A reply that times out if it trickles. A socket's time-out starts anew with every byte."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, line: Line | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.fp = io.BufferedReader(_PacedStream(self.fp.detach()))
+        self.fp = io.BufferedReader(_PacedStream(self.fp.detach(), line or Line()))
 
 
 class _PacedStream(io.RawIOBase):
-    def __init__(self, raw: Any) -> None:
-        self._raw, self._since, self._received = raw, time.monotonic(), 0
+    def __init__(self, raw: Any, line: Line) -> None:
+        self._raw, self._line = raw, line
+        self._since, self._received = time.monotonic(), 0
 
     def readinto(self, buffer: Any) -> int:
         if (now := time.monotonic()) - self._since > STALL_SECONDS:
@@ -143,6 +189,7 @@ class _PacedStream(io.RawIOBase):
             self._since, self._received = now, 0
         count: int = self._raw.readinto(buffer)
         self._received += count
+        self._line.received += count
         return count
 
     def readable(self) -> bool:

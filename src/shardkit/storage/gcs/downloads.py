@@ -9,7 +9,6 @@ import re
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
-from urllib.parse import quote
 
 import google_crc32c
 
@@ -43,7 +42,7 @@ def encode_crc32c(value: int) -> str:
 
 def read_object(bucket: Bucket, name: str, generation: int = 0) -> tuple[bytes, int]:
     """Return an object's checked content and its generation."""
-    download = _download(bucket, name, generation)
+    download = _download(bucket, name, generation, None)
     try:
         return _inflate(download.body) if download.gzipped else download.body, download.generation
     except Garbled as error:
@@ -53,7 +52,7 @@ def read_object(bucket: Bucket, name: str, generation: int = 0) -> tuple[bytes, 
 def fetch_source(bucket: Bucket, name: str, size: int, generation: int) -> Download | Unavailable:
     """Return an object's checked bytes if it is still as listed."""
     try:
-        download = _download(bucket, name, generation)
+        download = _download(bucket, name, generation, size)
     except NotFound as error:
         # A proxy can say 404 too, and a skip is for good. So it takes a second opinion.
         if (found := bucket.describe(name)) is None:
@@ -94,40 +93,38 @@ def read_range(bucket: Bucket, name: str, start: int, length: int, generation: i
         raise refused(response.status, response.body)
 
     span = f"bytes={start}-{start + max(length, 1) - 1}"
-    status, headers, body = _get(bucket, name, generation, {"Range": span}, accept)
+    status, headers, body = _get(bucket, name, generation, length, {"Range": span}, accept)
     # A gzip-encoded object comes whole and inflated, unless it is marked no-transform: then the
     # range counts its stored bytes.
-    encoding = headers.get("content-encoding")
+    gzipped = headers.get("content-encoding") == "gzip"
     if status == 416:
-        body, encoding = b"", (blob := bucket.describe(name)) and blob.content_encoding
-    if encoding == "gzip":
+        found = bucket.describe(name)
+        body, gzipped = b"", found is not None and found.gzipped
+    if gzipped:
         return read_object(bucket, name, generation)[0][start : start + length]
     return body[:length]
 
 
-def _download(bucket: Bucket, name: str, generation: int) -> Download:
+def _download(bucket: Bucket, name: str, generation: int, size: int | None) -> Download:
     # The checksum is that of the stored bytes, so a gzip-encoded object must come as it is stored.
-    return _get(bucket, name, generation, {"Accept-Encoding": "gzip"}, _checked)
+    return _get(bucket, name, generation, size, {"Accept-Encoding": "gzip"}, _checked)
 
 
 def _get(
     bucket: Bucket,
     name: str,
     generation: int,
+    size: int | None,
     headers: dict[str, str],
     accept: Callable[[Response], T],
 ) -> T:
-    quoted = quote(name, safe="", errors="surrogateescape")
-    path = f"/download/storage/v1/b/{bucket.name}/o/{quoted}?alt=media"
-    if generation:
-        # Unlike `generation=`, this tells a replaced object (412) from a deleted one (404).
-        path += f"&ifGenerationMatch={generation}"
-    if project := bucket.access.billing_project:
-        path += f"&userProject={quote(project, safe='')}"
+    # Unlike `generation=`, this tells a replaced object (412) from a deleted one (404).
+    pin = {"ifGenerationMatch": generation} if generation else {}
+    path = "/download" + bucket.object_path(name, alt="media", **pin)
     service, traffic = bucket.service, bucket.traffic
 
     def attempt() -> T:
-        response = service.get(path, headers)
+        response = service.get(path, headers, size, traffic)
         if traffic and response.status < 300:
             traffic.add(bytes=len(response.body))
         return accept(response)

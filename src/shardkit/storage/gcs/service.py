@@ -15,6 +15,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from http.client import HTTPException
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ from shardkit.storage.gcs import connections, failures
 from shardkit.storage.gcs.connections import Connections, Response
 from shardkit.storage.gcs.credentials import Signer, default_credentials
 from shardkit.storage.gcs.failures import SIGN_IN, Garbled, Refused
+from shardkit.storage.gcs.second_requests import SecondRequests
 from shardkit.storage.store import Access, is_worker
 from shardkit.storage.threads import abandonable, pause
 from shardkit.storage.traffic import Traffic
@@ -176,11 +178,13 @@ class Throttle:
 
 
 class Service:
-    """The client library for listings, metadata and writes; plain connections for bytes."""
+    """The client library for listings and small writes; plain connections for the rest."""
 
     def __init__(self, emulator: str, access: Access) -> None:
         self.access, self._key = access, (emulator, access)
         self.throttle = Throttle()
+        asks_again = os.environ.get("SHARDKIT_SECOND_REQUESTS") != "0"
+        self._second_requests = SecondRequests() if asks_again else None
         self._known_buckets: set[str] = set()
         if emulator and "://" not in emulator:
             emulator = f"http://{emulator}"
@@ -207,14 +211,26 @@ class Service:
     def bucket(self, name: str) -> Any:
         return self.client.bucket(name, user_project=self.access.billing_project)
 
-    def get(self, path: str, headers: dict[str, str]) -> Response:
-        """Send one signed GET, and once more with a new token if the token is refused."""
-        token = self._signer.sign("GET", self.endpoint + path, headers)
-        response = self.connections.request("GET", path, headers)
+    def get(
+        self, path: str, headers: dict[str, str], size: int | None, traffic: Traffic | None
+    ) -> Response:
+        """Send one signed GET, and once more with a new token if the token is refused.
+
+        `size` is that of the expected reply, where it is known, by which lateness is judged.
+        """
+
+        def ask() -> tuple[object, Response]:
+            signed = dict(headers)
+            token = self._signer.sign("GET", self.endpoint + path, signed)
+            send = partial(self.connections.request, "GET", path, signed, None)
+            if self._second_requests:
+                return token, self._second_requests.first_answer(send, size, traffic)
+            return token, send()
+
+        token, response = ask()
         if response.status == 401 and token:
             self._signer.renew(token)
-            self._signer.sign("GET", self.endpoint + path, headers)
-            response = self.connections.request("GET", path, headers)
+            _, response = ask()
         return response
 
     def call(

@@ -77,8 +77,8 @@ class GcsStore(Store):
         return view
 
     def stat(self, name: str) -> Stat | None:
-        blob = self._bucket.describe(self._root + name) if name else None
-        return None if blob is None else Stat(blob.size, blob.generation)
+        found = self._bucket.describe(self._root + name) if name else None
+        return None if found is None else Stat(found.size, found.generation)
 
     def entries(
         self, folder: str, *, recursive: bool = False, limit: int | None = None
@@ -104,13 +104,13 @@ class GcsStore(Store):
 
     def open(self, name: str) -> BinaryIO:
         whole = self._root + name
-        blob = self._bucket.describe(whole) if name else None
-        if blob is None:
+        found = self._bucket.describe(whole) if name else None
+        if found is None:
             raise NotFound(f"{self.locate(name)} does not exist.")
-        if blob.content_encoding == "gzip":  # the service cannot give a range of it
+        if found.gzipped:  # the service cannot give a range of it
             return io.BytesIO(read_object(self._bucket, whole)[0])
-        read = partial(read_range, self._bucket, whole, generation=blob.generation)
-        return cast(BinaryIO, RangedFile(read, blob.size))
+        read = partial(read_range, self._bucket, whole, generation=found.generation)
+        return cast(BinaryIO, RangedFile(read, found.size))
 
     def put(self, name: str, data: bytes, token: int | None) -> None:
         self._bucket.put(self._root + name, data, token or 0)
@@ -126,9 +126,9 @@ class GcsStore(Store):
 
     def checksum(self, name: str) -> tuple[int, int] | None:
         """The service keeps each object's CRC32C, so nothing need be downloaded."""
-        blob = self._bucket.describe(self._root + name)
-        if blob is not None and blob.crc32c:
-            return blob.size, int.from_bytes(base64.b64decode(blob.crc32c))
+        found = self._bucket.describe(self._root + name)
+        if found is not None and found.crc32c:
+            return found.size, int.from_bytes(base64.b64decode(found.crc32c))
         return super().checksum(name)
 
     def _read_ahead(
