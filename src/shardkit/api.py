@@ -14,8 +14,7 @@ from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.stages.job import Job, Location
 from shardkit.stages.summary import Summary, added_by
-from shardkit.storage import Access, open_store
-from shardkit.storage.threads import available_cores
+from shardkit.storage import Access, available_cores, open_store
 
 _log = logging.getLogger("shardkit")
 

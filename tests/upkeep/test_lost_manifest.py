@@ -171,3 +171,20 @@ def test_an_old_backup_of_the_manifest_is_pointed_out_and_costs_no_commit(first,
     (dest / MANIFEST).unlink()
     assert shardkit.repair(dest).ok
     assert snapshot(dest) == before
+
+
+@pytest.mark.parametrize("name", [MANIFEST, COPY])
+def test_a_damaged_format_number_is_not_taken_for_a_newer_format(first, dest, name):
+    before = snapshot(dest)
+    (dest / name).write_bytes(before[name].replace(b'"format_version":1', b'"format_version":9'))
+    assert shardkit.repair(dest).ok
+    assert snapshot(dest) == before
+
+
+def test_the_advice_for_a_damaged_claim_spares_the_copy(first, dest):
+    (dest / MANIFEST).unlink()
+    (dest / ".shardkit/claims/00001-000.json").write_text("[")
+    assert f"delete the folders in {dest}/.shardkit" in refusal(dest)
+    for folder in dest.glob(".shardkit/*/"):
+        shutil.rmtree(folder)
+    assert shardkit.repair(dest).repaired == [MANIFEST]

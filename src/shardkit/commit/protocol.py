@@ -321,9 +321,8 @@ class CommitProtocol:
             return decode(data)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedDataset(
-                f"{self.store.locate(name)} is damaged. With no pack running, delete "
-                f"{self.store.locate(WORK)}, which holds only unfinished work and a copy of the "
-                "manifest, and run again."
+                f"{self.store.locate(name)} is damaged. With no pack running, delete the folders "
+                f"in {self.store.locate(WORK)}, which hold only unfinished work, and run again."
             ) from error
 
     def _load(self, name: str, decode: Callable[[bytes], T]) -> T | None:

@@ -134,7 +134,8 @@ class Manifest:
             document = json.loads(data)
             if document["format"] != "shardkit":
                 raise ValueError("it is not shardkit's")
-            if (written := _count(document["format_version"], 1)) > layout.FORMAT_VERSION:
+            written = _count(document["format_version"], 1)
+            if written > layout.FORMAT_VERSION and not _only_the_format_is_damaged(document):
                 raise ShardkitError(
                     f"{where} is in format {written}, and this shardkit reads up to format "
                     f"{layout.FORMAT_VERSION}. Upgrade shardkit."
@@ -146,6 +147,15 @@ class Manifest:
             fault = f"{error} is missing" if isinstance(error, KeyError) else error
             message = f"{where} is damaged or is no shardkit manifest ({fault})."
             raise DamagedDataset(message) from error
+
+
+def _only_the_format_is_damaged(document: dict[str, Any]) -> bool:
+    """Say whether the checksum matches with a format that we know in place of the stated one."""
+    rest = {name: value for name, value in document.items() if name != "checksum"}
+    return any(
+        document.get("checksum") == crc32c(_unclosed({**rest, "format_version": known}))
+        for known in range(1, layout.FORMAT_VERSION + 1)
+    )
 
 
 def seal(document: dict[str, Any]) -> bytes:

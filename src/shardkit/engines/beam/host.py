@@ -19,7 +19,7 @@ from shardkit.progress import Progress
 from shardkit.stages.job import Job, Run
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask
-from shardkit.storage.threads import available_cores
+from shardkit.storage import available_cores
 
 _hosts: dict[str, Host] = {}
 

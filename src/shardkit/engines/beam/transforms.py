@@ -23,8 +23,7 @@ from shardkit.sources.lists import rows_table
 from shardkit.stages.job import Job, Location, Run
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask
-from shardkit.storage import canonical
-from shardkit.storage.threads import available_cores
+from shardkit.storage import available_cores, canonical
 
 PLANNING_RAM = "24GB"  # enough for the most images that one run takes
 _LISTERS = 16  # on a cluster; each of them keeps 32 pages of a bucket in flight

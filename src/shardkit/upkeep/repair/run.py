@@ -21,8 +21,8 @@ from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Location
-from shardkit.storage import Access, canonical, is_remote, open_store
-from shardkit.storage.threads import available_cores, map_ahead
+from shardkit.storage import Access, available_cores, canonical, is_remote, open_store
+from shardkit.storage.threads import map_ahead
 from shardkit.upkeep.checks import Problem, file_fault
 from shardkit.upkeep.repair.indexes import rebuild_idx, rebuild_index
 from shardkit.upkeep.repair.key_tables import rebuild_keys
