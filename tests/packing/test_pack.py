@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.commit import plan_files, write
 from shardkit.engines import stages
 from shardkit.engines.local.decoders import Decoders
 from shardkit.sources import base
+from shardkit.stages import plan_files, write
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 

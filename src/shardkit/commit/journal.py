@@ -1,1 +1,0 @@
-from shardkit.commit.protocol import CommitProtocol as Journal  # noqa  # MOVED

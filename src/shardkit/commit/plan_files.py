@@ -1,1 +1,0 @@
-import sys, shardkit.stages.plan_files as moved; sys.modules[__name__] = moved  # noqa  # MOVED

@@ -1,1 +1,0 @@
-import sys, shardkit.stages.write as moved; sys.modules[__name__] = moved  # noqa  # MOVED

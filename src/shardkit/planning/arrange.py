@@ -1,1 +1,0 @@
-from shardkit.planning.balance import shuffled as shuffled  # MOVED

@@ -1,1 +1,0 @@
-from shardkit.planning.recorded_options import *  # noqa: F403  # MOVED
