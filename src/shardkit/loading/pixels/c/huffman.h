@@ -102,7 +102,7 @@ INLINE int take_symbol(Bits *bits, const Huffman *table) {
 INLINE bool take_dc(Bits *bits, const Huffman *table, int16_t *dc) {
     refill(bits);
     int size = take_symbol(bits, table);
-    if (size < 0 || size > 15) return false;
+    if (size < 0) return false;
     *dc = (int16_t)(*dc + take_value(bits, size));
     return true;
 }

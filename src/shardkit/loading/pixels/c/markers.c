@@ -88,6 +88,8 @@ static bool read_tables(Jpeg *jpeg, Segment segment) {
         if (is_ac > 1 || number > 3 || end - at < 17) return false;
         for (int length = 1; length <= 16; length++) total += at[length];
         if (total > 256 || end - at < 17 + total) return false;
+        for (int i = 0; i < total; i++)
+            if (!is_ac && at[17 + i] > 15) return false; /* a DC symbol is a size in bits */
         define_table(&(is_ac ? jpeg->ac_tables : jpeg->dc_tables)[number], at + 1, at + 17, total);
         at += 17 + total;
     }

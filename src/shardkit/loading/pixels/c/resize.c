@@ -58,6 +58,7 @@ INLINE void transpose_tile(uint8_t *to, size_t to_stride, const uint8_t *from, s
     for (int i = 0; i < 16; i++) memcpy(&rows[i], from + i * from_stride, 16);
 #pragma GCC unroll 4
     for (int round = 0; round < 4; round++) {
+#pragma GCC unroll 8
         for (int i = 0; i < 8; i++) {
             mixed[2 * i] = SHUFFLE(Sixteen, rows[i], rows[i + 8], FIRST_HALVES);
             mixed[2 * i + 1] = SHUFFLE(Sixteen, rows[i], rows[i + 8], SECOND_HALVES);
