@@ -15,12 +15,14 @@ from argparse import Namespace
 
 from benchmarks import arguments, measure, sets
 
-MODULES = ("pack", "read", "scale", "harness", "loader", "upkeep", "cloud", "gpu")
+MODULES = ("pack", "read", "scale", "harness", "loader", "decode", "upkeep", "cloud", "gpu")
 
 
 def _invocations(module: str, given: Namespace) -> list[list[str]]:
     if module in ("pack", "read", "scale"):
         return [["--rounds", str(given.rounds), "--sets", *given.sets]]
+    if module == "decode":
+        return [["--rounds", str(given.rounds)]]
     if module == "loader":
         return [[str(sets.packed(name))] for name in given.sets]
     return [[str(sets.packed("photos"))]] if module == "gpu" else [[]]

@@ -32,6 +32,8 @@ INSTALLS = {
         "--no-deps litdata==0.2.76",
     ],
     "beam": [f"apache-beam==2.78.0 google-crc32c==1.9.1 {_TFRECORD}"],
+    "dali": [f"nvidia-dali-cuda120==2.4.0 {_NUMPY}"],
+    "py-spy": ["py-spy==0.4.1"],
 }
 
 _LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
