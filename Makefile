@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Workers and subprocesses start faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernel test sanitize lint wheel-check conda-check lowest-check lock
+.PHONY: demo kernel test frameworks sanitize lint wheel-check conda-check lowest-check lock
 
 demo: .venv/runtime
 	$(BIN)/shardkit demo
@@ -18,6 +18,10 @@ kernel: .venv/runtime
 test: .venv/dev
 	-$(BIN)/python -m shardkit.loading.pixels.build
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The training examples and other libraries' transforms, in an environment of their own: several GB.
+frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/pytest -q tests/frameworks
 
 sanitize: .venv/dev
 	$(BIN)/python -m tests.pixels.sanitize
@@ -51,4 +55,9 @@ lock: .venv/dev
 
 .venv/dev: .venv/runtime
 	$(INSTALL) --editable ".[dataflow,tensorflow,torch]" --group dev
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml .ci/frameworks.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --quiet --requirement .ci/frameworks.txt --editable .
 	touch $@

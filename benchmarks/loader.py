@@ -1,56 +1,42 @@
-"""The loader against plain iteration, its share of the bytes, and a hand-tuned tf.data pipeline.
+"""The loader's rate, memory, share of the bytes, mixing and planning.
 
-    python -m benchmarks.loader DATASET [--only memory rate bytes tensorflow plan]
+    python -m benchmarks.loader DATASET [--only memory rate bytes meta mixing get plan]
 
-DATASET is on local disk, and is read with a warm page cache.
+DATASET is on local disk, and is read with a warm page cache. Only the first three parts use it.
 """
 
 from __future__ import annotations
 
 import argparse
+import io
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+from PIL import Image
 
 import shardkit
-from shardkit.format.manifest import Checksum, Shard
-from shardkit.loading.epoch import Epoch, window_records
+from shardkit.loading.epoch import Epoch
+from shardkit.loading.records import Span
 from shardkit.loading.state import Layout, State
-from shardkit.reading.manifests import load_manifest
-from shardkit.storage.excerpts import Excerpt, Parts
-from shardkit.storage.local import LocalStore
 from shardkit.text import format_size
+from tests.support import inline
+from tests.support.gcs_server import Faults, GcsServer
 
 BATCH = 256
 WINDOW_BYTES = 128_000_000  # half the default memory
+START = State(seed=0, epoch=0, shuffle=True, window_bytes=WINDOW_BYTES)
 Row = tuple[str, str, str, str]  # what, measured, against, result
-
-
-class CountingStore(LocalStore):
-    """Counts the bytes of every shard and index that is read."""
-
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self.sizes: list[int] = []
-
-    def range_reader(self, name: str) -> Callable[[int, int], bytes]:
-        read = super().range_reader(name)
-        return lambda start, length: self._counted(read(start, length))
-
-    def read_excerpts(
-        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
-    ) -> Generator[Parts]:
-        asked = list(excerpts)
-        self.sizes += [excerpt.length for excerpt in asked]
-        return super().read_excerpts(asked, ahead=ahead)
-
-    def _counted(self, data: bytes) -> bytes:
-        self.sizes.append(len(data))
-        return data
 
 
 def rates(passes: dict[str, Callable[[], float]], runs: int) -> dict[str, float]:
@@ -102,71 +88,112 @@ def memory(split: shardkit.Split) -> Iterator[Row]:
 
 
 def bytes_read(split: shardkit.Split) -> Iterator[Row]:
-    store = CountingStore(split._store.url)
-    manifest = load_manifest(store)
-    total = sum(shard.data.bytes for shard in manifest.splits[split.name])
-    for ranks in (max(1, round(total / 1e9)), 72):
-        most = 0
-        for rank in range(ranks):
-            store.sizes.clear()
-            fresh = shardkit.Split(store, manifest, split.name)
-            for _ in fresh.loader(BATCH, rank=rank, world_size=ranks, remainder="pad"):
+    total = sum(shard.data.bytes for shard in split._shards.entries)
+    for ranks in (max(1, round(total / 1e9)), 72, 1024):
+        fetched = []
+        for rank in range(0, ranks, -(-ranks // 128)):
+            fresh = shardkit.open_dataset(split._store.url)[split.name]
+            loader = fresh.loader(16, rank=rank, world_size=ranks, remainder="pad")
+            for _ in loader:
                 pass
-            most = max(most, sum(store.sizes))
+            fetched.append(loader.stats.bytes * ranks / total)
         yield (
-            f"Most bytes read by one of {ranks} ranks, indexes included",
-            format_size(most),
+            f"Bytes read by each of {ranks:,} ranks, indexes included",
+            f"at most {format_size(max(fetched) * total / ranks)}",
             f"a share of {format_size(total / ranks)}",
-            f"{most * ranks / total:.2f}x" + " (target 1.2x)" * (total / ranks > 5e8),
+            f"mean {statistics.mean(fetched):.2f}x, most {max(fetched):.2f}x",
         )
 
 
-def tensorflow(split: shardkit.Split) -> Iterator[Row]:
-    import tensorflow as tf
+def _tiny_jpeg() -> bytes:
+    Image.new("RGB", (16, 16)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
 
-    shards, auto = split._shards, tf.data.AUTOTUNE
-    paths = [shards.store.locate(shards.name(number)) for number in range(len(shards.entries))]
-    features = {
-        "image/encoded": tf.io.FixedLenFeature([], tf.string),
-        "image/class/label": tf.io.FixedLenFeature([], tf.int64),
-    }
 
-    def by_hand(cycle: int, block: int, buffer: int) -> Callable[[], float]:
-        files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
-        records = files.interleave(
-            lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer),
-            cycle,
-            block,
-            num_parallel_calls=auto,
-            deterministic=False,
-        )
-        shuffled = records.shuffle(window_records(shards.entries, WINDOW_BYTES))
-        batches = shuffled.batch(BATCH, drop_remainder=True)
-        parsed = batches.map(lambda batch: tf.io.parse_example(batch, features), auto)
-        return lambda: timed(parsed.prefetch(auto), BATCH)
+_GROWTH = """
+import psutil, shardkit, sys
+loader = shardkit.open_dataset(sys.argv[1])["train"].loader(256, memory="256MB")
+before = psutil.Process().memory_info().rss
+print(max(psutil.Process().memory_info().rss for _ in loader) - before)
+"""
 
-    tunings = [(16, 1, 256 << 10), (8, 64, 1 << 20), (4, 16, 0), (4, 256, 256 << 10)]
-    best = max((by_hand(*tuning) for tuning in tunings), key=lambda run: max(run(), run()))
-    ours = split.to_tf_dataset(BATCH)
-    found = rates({"hand": best, "ours": lambda: timed(ours, BATCH)}, 15)
+
+def meta(_: shardkit.Split) -> Iterator[Row]:
+    """Enough records for several windows, each with a list of 256 integers."""
+    with tempfile.TemporaryDirectory() as folder:
+        root, image, ids = Path(folder), _tiny_jpeg(), list(range(300, 556))
+        with open(root / "rows.jsonl", "w") as rows:
+            for n in range(200_000):
+                (root / f"{n}.jpg").write_bytes(image)
+                print(json.dumps({"path": f"{n}.jpg", "label": "a", "ids": ids}), file=rows)
+        shardkit.pack(root / "rows.jsonl", root / ".shards", check="header")
+        grown = int(subprocess.check_output([sys.executable, "-c", _GROWTH, root / ".shards"]))
+    what = "Growth of the process in an epoch of records with 256 integers each"
+    yield what, format_size(grown), "memory=256MB", f"{grown / 256e6:.2f}x"
+
+
+def mixing(_: shardkit.Split) -> Iterator[Row]:
+    """Simulated: 600,000 images of 3 KB, then an append of 60,000 in new classes."""
+    spans = [Span(40_000, 120_000_000)] * 15 + [Span(60_000, 180_000_000, 1)]
+
+    def described(batches: Any) -> str:
+        new = (batches >= 600_000).sum(axis=-1)  # by rank and step
+        return f"{(new == 0).mean(axis=1).max():.1%} without, {new.mean():.1f} ± {new.std():.1f}"
+
+    def neighbours(batches: Any) -> str:
+        """How often two records of a batch lie within a block of each other in storage."""
+        some = batches.reshape(-1, BATCH)[::20]
+        near = (np.abs(some[:, :, None] - some[:, None, :]) < 1333).sum(axis=(1, 2)) - BATCH
+        return f"{near.mean() / BATCH / (BATCH - 1):.1%}"
+
+    for ranks in (1, 64):
+        made = {}
+        for version in (1, 2):
+            epoch = Epoch(spans, replace(START, format=version), Layout(ranks, BATCH), pad=False)
+            shares = [np.concatenate([w.numbers for w in epoch.windows(r)]) for r in range(ranks)]
+            made[version] = np.reshape(shares, (ranks, -1, BATCH))
+        true = np.random.default_rng(0).permutation(660_000)[: made[2].size].reshape(made[2].shape)
+        for what, figure in (
+            ("steps without an appended record on the worst rank; appended a step", described),
+            ("pairs in a batch that are neighbours in storage", neighbours),
+        ):
+            against = f"true shuffle {figure(true)}; 1.0.0 {figure(made[1])}"
+            yield f"{ranks} ranks (simulated), {what}", figure(made[2]), against, ""
+
+
+def first_get(_: shardkit.Split) -> Iterator[Row]:
+    latency = 0.1
+    with tempfile.TemporaryDirectory() as folder, GcsServer() as server:
+        source, dest = Path(folder, "source"), Path(folder, "shards")
+        for n in range(111):
+            for name in "az":
+                (source / name).mkdir(parents=True, exist_ok=True)
+                (source / name / f"{n}.jpg").write_bytes(_tiny_jpeg())
+            inline.pack(source, dest, append=n > 0)
+        server.make_bucket("bucket", folder=dest)
+        os.environ.update(server.environment())
+        train = shardkit.open_dataset("gs://bucket", anonymous=True)["train"]
+        server.log.clear()
+        server.faults, start = Faults(latency=latency), time.perf_counter()
+        assert train.get("a/99.jpg")
+        seconds, requests = time.perf_counter() - start, len(server.log)
     yield (
-        "`to_tf_dataset`",
-        f"{found['ours']:,.0f} records/s",
-        f"{found['hand']:,.0f} for the best of {len(tunings)} interleaves",
-        f"{found['ours'] / found['hand']:.2f}x (target 1x)",
+        "First `get` after 110 appends, simulated 100 ms bucket",
+        f"{seconds:.2f} s",
+        f"{requests} requests",
+        f"the time of {seconds / latency:.0f} round trips",
     )
 
 
 def plan(_: shardkit.Split) -> Iterator[Row]:
     """Simulated: a manifest of 10,000 shards from three commits, and log-normal record sizes."""
-    per_shard, ranks, none = 7300, 1024, Checksum(0, 0)
+    per_shard, ranks = 7300, 1024
     means = np.repeat([100_000, 120_000, 900_000], [7000, 2900, 100])
-    shards = [Shard(per_shard, Checksum(per_shard * m, 0), none, none) for m in means.tolist()]
+    shards = [Span(per_shard, per_shard * mean, mean) for mean in means.tolist()]
     factors = np.random.default_rng(0).lognormal(-0.5, 1.0, 1_000_003)
-    fresh = State(seed=0, epoch=0, shuffle=True, window_bytes=WINDOW_BYTES)
     for name, state, world in (
-        ("1,024 ranks", fresh, ranks),
-        ("1,024 ranks resumed as 1,000", fresh.after(Layout(ranks, BATCH), 101), 1000),
+        ("1,024 ranks", START, ranks),
+        ("1,024 ranks resumed as 1,000", START.after(Layout(ranks, BATCH), 101), 1000),
     ):
         slowest, loads = 0.0, np.zeros(world)
         for rank in range(0, world, 16):
@@ -192,7 +219,9 @@ PARTS = {
     "memory": memory,
     "rate": rate,
     "bytes": bytes_read,
-    "tensorflow": tensorflow,
+    "meta": meta,
+    "mixing": mixing,
+    "get": first_get,
     "plan": plan,
 }
 

@@ -1,14 +1,12 @@
 """Real trainings, each in processes of its own."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.processes import LOOPBACK, output, python
+
 ROOT = Path(__file__).parents[2]
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TWO_DEVICES = """
 import runpy, sys, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -22,27 +20,7 @@ for epochs in ("1", "2"):
 """
 
 
-def output(*processes):
-    try:
-        results = [process.communicate(timeout=200) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0] * len(processes), results
-    return [out.splitlines() for out, _ in results]
-
-
-def python(*arguments, **variables):
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-
-
-def test_two_ddp_ranks_stop_and_resume_without_repeating_a_record(uneven, tmp_path):
+def test_two_ddp_ranks_stop_and_resume_without_repeating_a_record(uneven, train, tmp_path):
     def run(name, *more):
         arguments = [ROOT / "examples/train_torch.py", uneven, tmp_path / "checkpoint.pt", *more]
         arguments += ["--batch-size", 5, "--init-method", f"file://{tmp_path}/{name}"]
@@ -51,10 +29,11 @@ def test_two_ddp_ranks_stop_and_resume_without_repeating_a_record(uneven, tmp_pa
 
     stopped, resumed = run("first", "--stop-after", 3), run("second")
     assert [len(lines) for lines in (*stopped, *resumed)] == [3, 3, 17, 17]
-    steps = [line.split() for lines in (*stopped, *resumed) for line in lines]
-    for epoch in "01":
-        keys = [key for words in steps if words[1] == epoch for key in words[5:]]
-        assert len(keys) == len(set(keys)) == 100
+    for rank in range(2):
+        loaders = [train.loader(5, rank=rank, world_size=2, epoch=epoch) for epoch in range(2)]
+        steps = [(loader.epoch, batch) for loader in loaders for batch in loader]
+        expected = [f"rank {rank} epoch {e} labels {batch.labels.tolist()}" for e, batch in steps]
+        assert stopped[rank] + resumed[rank] == expected
 
 
 def test_keras_trains_on_two_replicas_resumes_and_evaluates_exactly(uneven, tmp_path):
@@ -67,6 +46,6 @@ def test_keras_trains_on_two_replicas_resumes_and_evaluates_exactly(uneven, tmp_
         assert float(words[1]) * 103 == pytest.approx(round(float(words[1]) * 103), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["train_torch.py", "train_keras.py"])
-def test_the_docs_show_the_examples_as_they_are(name):
-    assert (ROOT / "examples" / name).read_text() in (ROOT / "docs/training.md").read_text()
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_the_manual_links_to_every_example(example):
+    assert any(f"examples/{example.name})" in page.read_text() for page in ROOT.glob("docs/*.md"))

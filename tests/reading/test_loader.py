@@ -3,6 +3,7 @@ import logging
 import pickle
 import tracemalloc
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.support import inline
 from tests.support.sources import flip_bit, jpeg, write_tree
 from tests.support.threads import watch_threads
 
+GOLDEN = Path(__file__).parents[1] / "golden"
 SMALL = "60KB"  # a few batches a window
 
 
@@ -294,3 +296,38 @@ def test_resuming_at_any_step_reads_as_far_ahead_as_a_fresh_loop(train, monkeypa
         loader.load_state_dict(state)
         list(loader)
     assert asked == {30_000}
+
+
+def test_a_loop_that_repeats_its_epoch_is_warned_of(train, caplog):
+    loader, evaluation = train.loader(50), train.loader(50, shuffle=False)
+    for epoch in (0, 0, 1):
+        loader.set_epoch(epoch)
+        list(loader), list(evaluation)
+    assert not caplog.text
+    list(loader)
+    assert "repeats epoch 1" in caplog.text
+
+
+def test_virtual_ranks_give_the_same_pixels_on_any_world_size(train):
+    def global_batches(world_size):
+        options = {"image_size": 8, "crop": "random", "flip": True, "memory": SMALL}
+        ranks = [
+            train.loader(
+                12 // world_size, rank=rank, world_size=world_size, virtual_ranks=6, **options
+            )
+            for rank in range(world_size)
+        ]
+        return [np.concatenate([b.images for b in step]) for step in zip(*ranks, strict=True)]
+
+    assert np.shape(global_batches(6)) == (8, 12, 8, 8, 3)
+    assert all(np.array_equal(global_batches(size), global_batches(6)) for size in (1, 2, 3))
+
+
+def test_a_state_of_release_1_0_0_finishes_its_epoch_in_that_releases_order():
+    train = shardkit.open_dataset(GOLDEN / "format-1")["train"]
+    saved = json.loads((GOLDEN / "loader-state-1.json").read_text())
+    loader = train.loader(1)
+    loader.load_state_dict(saved["state"])
+    assert (keys(loader), loader.state_dict()["format"]) == (saved["rest"], 1)
+    loader.set_epoch(loader.epoch + 1)
+    assert loader.state_dict()["format"] == 2

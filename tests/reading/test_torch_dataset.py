@@ -11,10 +11,15 @@ from tests.reading.pictures import FILES, centre, distance
 
 
 @pytest.fixture(scope="module")
-def in_torch():
-    """Call a function of in_torch.py in a process of its own."""
+def pool():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda *args, **options: pool.submit(call, "in_torch", *args, **options).result()
+        yield pool
+
+
+@pytest.fixture
+def in_torch(pool):
+    """Call a function of in_torch.py in a process of its own."""
+    return lambda *args, **options: pool.submit(call, "in_torch", *args, **options).result()
 
 
 def every_key(train):
@@ -113,3 +118,29 @@ def test_a_split_is_a_map_style_dataset(in_torch, uneven, train):
 def test_the_tfrecord_package_divides_a_shard_by_our_index(in_torch, uneven, train):
     expected = [(train[n].key, train[n].image, train[n].label) for n in range(18)]
     assert in_torch("with_tfrecord_package", uneven, "train-00000") == expected
+
+
+@pytest.mark.parametrize(
+    "guarantee",
+    [
+        "passes_are_the_loaders_epochs_with_any_workers",
+        "a_state_from_any_step_resumes_with_other_workers_and_the_same_draws",
+        "a_script_that_sets_epochs_itself_replays_nothing",
+        "a_pass_left_early_begins_again_and_more_than_a_peek_is_warned_of",
+        "without_shuffling_every_record_comes_once",
+        "collate_fn_gets_samples_as_from_image_folder",
+        "a_workers_exception_names_the_record",
+        "spawned_workers_give_the_same_batches",
+        "to_torch_warns_of_a_repeated_epoch_and_seeds_its_workers",
+    ],
+)
+def test_dataloader(pool, uneven, guarantee):
+    pool.submit(call, "in_dataloader", "run", guarantee, uneven).result()
+
+
+def test_workers_that_an_outage_holds_up_end_when_the_loop_is_left(pool, uneven, gcs):
+    gcs.make_bucket("bucket", folder=uneven)
+    gcs.inject("503", lambda request: request.name != "manifest.json", times=10**6)
+    arguments = "exit_codes_of_workers_left_in_an_outage", "gs://bucket"
+    codes = pool.submit(call, "in_dataloader", "run", *arguments, **gcs.environment()).result()
+    assert codes == [0, 0]
