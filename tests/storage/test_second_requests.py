@@ -22,7 +22,7 @@ READS = {
 @pytest.fixture
 def store(gcs, cloud, monkeypatch):
     monkeypatch.delenv("SHARDKIT_SECOND_REQUESTS")
-    monkeypatch.setattr(second_requests, "_UNKNOWN_LATE_SECONDS", 0.05)
+    monkeypatch.setattr(second_requests, "_FIRST_LATE_SECONDS", 0.05)
     gcs.put("bucket", "a", DATA)
     return cloud.metered(Traffic())
 
@@ -39,7 +39,16 @@ def test_the_very_first_read_gets_past_a_stall_and_a_failed_second_request(
     assert (store.traffic.retries, store.traffic.bytes) == (0, len(DATA))
 
 
-def test_a_trickle_is_late_against_recent_reads(gcs, store):
+def test_a_stall_is_late_against_recent_reads_of_any_size(gcs, store, monkeypatch):
+    monkeypatch.setattr(second_requests, "_FIRST_LATE_SECONDS", 60)
+    gcs.put("bucket", "large", data := bytes(1 << 20))
+    store.read("a")
+    gcs.inject("stall")
+    assert store.range_reader("large")(0, len(data)) == data
+
+
+def test_a_trickle_is_late_against_recent_reads(gcs, store, monkeypatch):
+    monkeypatch.setattr(second_requests._Read, "silence", lambda *_: 0)
     gcs.put("bucket", "a", data := bytes(10_000))
     read = store.range_reader("a")
     read(0, len(data))
@@ -48,7 +57,7 @@ def test_a_trickle_is_late_against_recent_reads(gcs, store):
 
 
 def test_without_recent_reads_one_that_is_arriving_is_left_alone(gcs, store, monkeypatch):
-    monkeypatch.setattr(second_requests, "_UNKNOWN_LATE_SECONDS", 0.4)
+    monkeypatch.setattr(second_requests, "_FIRST_LATE_SECONDS", 0.4)
     gcs.inject("trickle")
     assert (store.range_reader("a")(0, 80), len(gcs.log)) == (DATA[:80], 1)
 

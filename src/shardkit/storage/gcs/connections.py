@@ -37,13 +37,19 @@ class Response(NamedTuple):
 
 
 class Line:
-    """Lets another thread see how far a request has got, and cut it off."""
+    """Lets another thread see when a request last got a byte, and cut it off."""
 
     def __init__(self) -> None:
-        self.received = 0  # bytes
+        self.began = self.heard_at = time.monotonic()
+        self.longest_silence = 0.0  # in seconds, the wait for the first byte included
         self._is_cut = False
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
+
+    def heard(self) -> None:
+        now = time.monotonic()
+        self.longest_silence = max(self.longest_silence, now - self.heard_at)
+        self.heard_at = now
 
     def cut(self) -> None:
         """Make the request raise an OSError or HTTPException soon, unless it has ended."""
@@ -189,7 +195,7 @@ class _PacedStream(io.RawIOBase):
             self._since, self._received = now, 0
         count: int = self._raw.readinto(buffer)
         self._received += count
-        self._line.received += count
+        self._line.heard()
         return count
 
     def readable(self) -> bool:

@@ -7,13 +7,15 @@ A read is sent from its caller's own thread, so one that is on time costs almost
 watcher looks at all open reads every few milliseconds, and repeats a late one in a new thread. The
 first to be answered cuts the others' connections.
 
-A read is late when it has taken well over what recent reads of about its size took. While there are
-none of those, it is late only when no byte has come for a while: a large first read on a slow link
-is then left alone. If everything is late, asking twice only adds load, so there is an allowance.
+A read is late in either of two ways, both judged against recent reads. It has been silent for much
+longer than they ever were: that finds a stall early, however large the read. Or it has taken much
+longer than those of about its size: that finds a trickle. If everything is late, asking twice only
+adds load, so there is an allowance.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -28,10 +30,10 @@ from shardkit.storage.gcs.failures import PASSING
 from shardkit.storage.traffic import Traffic
 
 _LOOK_SECONDS = 0.005
-_RECENT_READS = 100  # of each size
-_LATE_FACTOR = 2.0  # times the seconds within which nine in ten of them came
-_NEVER_LATE_SECONDS = 0.05
-_UNKNOWN_LATE_SECONDS = 0.25  # of silence, when there are no recent reads to compare with
+_RECENT_READS = 100
+_LATE_FACTOR = 2.0  # times the seconds that nine in ten of them stayed within
+_NEVER_LATE_SECONDS = 0.04
+_FIRST_LATE_SECONDS = 0.25  # of silence, while there are no recent reads at all
 _MOST_REQUESTS = 4  # for one read; each is given twice as long as the one before
 
 _EARNED_BY_A_READ = 0.03
@@ -50,16 +52,15 @@ class _Read:
     traffic: Traffic | None
     lines: list[Line] = field(default_factory=lambda: [Line()])  # the first is the caller's own
     answer: Response | None = None  # if a later request won
-    sent_at: float = field(default_factory=time.monotonic)  # its latest request
-    heard_at: float = field(default_factory=time.monotonic)  # that, or the latest byte since
-    received: int = 0
-    is_late: bool = False
+    is_late: bool = False  # at the watcher's last look
 
     def new_line(self) -> Line:
-        self.sent_at = self.heard_at = time.monotonic()
         self.is_late = False
         self.lines.append(Line())
         return self.lines[-1]
+
+    def silence(self, now: float) -> float:
+        return now - max(line.heard_at for line in self.lines)
 
 
 class SecondRequests:
@@ -68,7 +69,9 @@ class SecondRequests:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[_Read, None] = {}  # the oldest first
-        self._recent: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_READS))
+        recent = partial(deque[float], maxlen=_RECENT_READS)
+        self._silences = recent()  # each read's longest
+        self._times: dict[int | None, deque[float]] = defaultdict(recent)  # by size class
         self._allowance, self._overdrawn_at = _FIRST_ALLOWANCE, 0.0
         self._watching = False
 
@@ -94,11 +97,12 @@ class SecondRequests:
                 line.cut()
 
     def _timed(self, read: _Read, line: Line) -> Response:
-        began = time.monotonic()
         response = read.send(line)
-        if read.size_class is not None and response.status not in PASSING:
+        if response.status not in PASSING:
             with self._lock:
-                self._recent[read.size_class].append(time.monotonic() - began)
+                self._silences.append(line.longest_silence)
+                if read.size_class is not None:
+                    self._times[read.size_class].append(line.heard_at - line.began)
         return response
 
     def _watch(self) -> None:
@@ -116,20 +120,24 @@ class SecondRequests:
     def _due(self) -> Iterator[_Read]:
         """Look at every open read, and yield those that are to be repeated now."""
         now = time.monotonic()
-        usual = {size_class: _usual(took) for size_class, took in self._recent.items()}
+        most_silence = _limit(self._silences) if self._silences else _FIRST_LATE_SECONDS
+        most_time = {size_class: _limit(times) for size_class, times in self._times.items()}
         for read in self._open:
-            if (received := sum(line.received for line in read.lines)) != read.received:
-                read.received, read.heard_at = received, now
+            patience = 2 ** (len(read.lines) - 1)
+            is_late = len(read.lines) < _MOST_REQUESTS and (
+                read.silence(now) > patience * most_silence
+                or now - read.lines[-1].began > patience * most_time.get(read.size_class, math.inf)
+            )
             # Only at the second look: after the process was held up, every read seems late, though
             # its answer has come.
-            was_late, read.is_late = read.is_late, _is_late(read, usual, now)
-            if was_late and read.is_late and self._spend_on(read, now):
+            was_late, read.is_late = read.is_late, is_late
+            if was_late and is_late and self._spend_on(read, now):
                 yield read
 
     def _spend_on(self, read: _Read, now: float) -> bool:
         if self._allowance >= 1:
             self._allowance -= 1
-        elif now - max(read.heard_at, self._overdrawn_at) >= _OVERDRAFT_SECONDS:
+        elif min(read.silence(now), now - self._overdrawn_at) >= _OVERDRAFT_SECONDS:
             self._overdrawn_at = now
         else:
             return False
@@ -142,20 +150,8 @@ class SecondRequests:
                 read.lines[0].cut()
 
 
-def _usual(seconds: deque[float]) -> float:
-    return sorted(seconds)[len(seconds) * 9 // 10]
-
-
-def _is_late(read: _Read, usual: dict[int, float], now: float) -> bool:
-    if len(read.lines) == _MOST_REQUESTS:
-        return False
-    patience: int = 2 ** (len(read.lines) - 1)
-    if read.size_class in usual:
-        limit = max(_LATE_FACTOR * usual[read.size_class], _NEVER_LATE_SECONDS)
-        return now - read.sent_at > patience * limit
-    # On a link where even the quickest reads take long, silence is no sign of a stall.
-    limit = max(_LATE_FACTOR * min(usual.values(), default=0), _UNKNOWN_LATE_SECONDS)
-    return now - read.heard_at > patience * limit
+def _limit(recent: deque[float]) -> float:
+    return max(_LATE_FACTOR * sorted(recent)[len(recent) * 9 // 10], _NEVER_LATE_SECONDS)
 
 
 def _started(work: Callable[[], None]) -> bool:
