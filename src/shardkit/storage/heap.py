@@ -1,1 +1,0 @@
-from shardkit.storage.machine import release_freed_memory, reuse_freed_memory  # noqa: F401  # MOVED
