@@ -2,7 +2,7 @@
 
 python -m benchmarks.decode [--rounds 3] [--only training evaluation gil] [--entrants shardkit dali]
 
-Each entrant runs in a new process, uses every core, and is timed once its batches flow steadily.
+Each entrant has its own process, uses every core, and is timed once its batches flow steadily.
 All draw their boxes by one formula and give uint8. This environment needs TensorFlow and
 torchvision; DALI and py-spy are installed on first use, and release 1.0.0 is taken from git.
 """
@@ -25,6 +25,7 @@ import shardkit
 from benchmarks import environments, measure, sets, tables
 from benchmarks.measure import Run
 from benchmarks.peers.common import SHARD_BYTES
+from benchmarks.residents import Residents
 from shardkit.loading.pixels import why_slow
 
 RELEASE = "ff444d8"
@@ -85,12 +86,13 @@ TARGETS = {
 }
 
 
-def crops(job: str, names: Collection[str], rounds: int, seconds: float) -> None:
+def crops(
+    job: str, names: Collection[str], rounds: int, seconds: float, scripts: Residents
+) -> None:
     def run(entrant: Entrant) -> Run:
         measure.warm(entrant.images())
-        module, function = entrant.script.split(".")
         given = job, seconds, entrant.images(), *entrant.more()
-        return measure.call(f"peers.{module}", function, *given, peer=entrant.environment)
+        return scripts.call(f"peers.{entrant.script}", *given, peer=entrant.environment)
 
     compared = {name for ours, _, peer in TARGETS[job] for name in (ours, peer)} & set(names)
     entered = {name: partial(run, ENTRANTS[name]) for name in ENTRANTS if name in compared}
@@ -150,12 +152,12 @@ def main() -> None:
     given = parser.parse_args()
     if reason := why_slow():
         measure.note(reason)
-    for part in given.only:
-        with measure.reporting_failure(part):
-            if part == "gil":
-                gil()
-            else:
-                crops(part, given.entrants, given.rounds, given.seconds)
+    with Residents() as scripts:
+        for job in (job for job in TARGETS if job in given.only):
+            crops(job, given.entrants, given.rounds, given.seconds, scripts)
+    if "gil" in given.only:
+        with measure.reporting_failure("gil"):
+            gil()
     measure.finish()
 
 
