@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tarfile
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -132,12 +133,17 @@ def gil() -> None:
             [spy, *watch, "-o", stacks, "--", sys.executable, "-m", "benchmarks.call", *epoch]
         )
         lines, found = stacks.read_text().splitlines(), json.loads(result.read_text())
-    samples = sum(int(line.split()[-1]) for line in lines if "_find_and_load" not in line)
+    places: Counter[str] = Counter()
+    for stack, _, count in (line.rpartition(" ") for line in lines):
+        if stack and "_find_and_load" not in stack:  # not Python's own start or end, or an import
+            places[stack.split(";")[-1]] += int(count)
+    samples = places.total()
     held = samples / _SAMPLES_A_SECOND
-    columns = "CPU ms an image", "of them with the GIL", "share", "samples"
+    columns = "CPU ms an image", "of them with the GIL", "share", "samples", "most in"
     tables.heading("The GIL during an epoch of training crops", *columns)
     each = (f"{seconds / found['images'] * 1000:.3f}" for seconds in (found["cpu"], held))
-    tables.row(*each, f"{held / found['cpu']:.1%}", samples)
+    most = ", ".join(f"{count} `{place}`" for place, count in places.most_common(3))
+    tables.row(*each, f"{held / found['cpu']:.1%}", samples, most)
 
 
 def main() -> None:
@@ -148,7 +154,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
-    parser.add_argument("--seconds", type=float, default=2.5, help="timed in each run")
+    parser.add_argument("--seconds", type=float, default=2, help="timed in each run")
     given = parser.parse_args()
     if reason := why_slow():
         measure.note(reason)

@@ -32,6 +32,13 @@ INSTALLS = {
         "--no-deps litdata==0.2.76",
     ],
     "beam": [f"apache-beam==2.78.0 google-crc32c==1.9.1 {_TFRECORD}"],
+    "lance": [f"pylance==15.0.0 {_NUMPY}"],
+    # Its clients for five clouds are left out. It imports torchvision and transformers at once.
+    "mosaic": [
+        "torch==2.13.0 torchvision==0.28.0 transformers<5 numpy<2.2 pandas xxhash<4 zstd<2 brotli "
+        "python-snappy<1 catalogue<3 tqdm<5",
+        "--no-deps mosaicml-streaming==0.13.0",
+    ],
     "dali": [f"nvidia-dali-cuda120==2.4.0 {_NUMPY}"],
     "py-spy": ["py-spy==0.4.1"],
 }
