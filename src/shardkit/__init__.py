@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardkit.api import info, pack
     from shardkit.bench.results import Benchmark
     from shardkit.bench.run import benchmark
-    from shardkit.dataset.splits import Dataset, Split, open_dataset
+    from shardkit.dataset.splits import Dataset, Split, mix, open_dataset
     from shardkit.loading.batch import Batch
     from shardkit.loading.loader import Loader
     from shardkit.reading.record import Record
@@ -41,6 +41,7 @@ __all__ = [
     "audit",
     "benchmark",
     "info",
+    "mix",
     "open_dataset",
     "pack",
     "repair",
@@ -60,6 +61,7 @@ _HOMES = {
     "Summary": "stages.summary",
     "benchmark": "bench.run",
     "info": "api",
+    "mix": "dataset.splits",
     "open_dataset": "dataset.splits",
     "pack": "api",
     "verify": "upkeep.verify",

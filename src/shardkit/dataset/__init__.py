@@ -1,1 +1,10 @@
-"""Dataset and Split, over one snapshot of the manifest."""
+"""Datasets, their splits, and views of them that copy no image.
+
+    splits      what users call: Dataset, Split, open_dataset, mix
+    contents    what a Split holds, and the plain case: a stored split
+    views       contents made of other contents: selected, relabelled, updated
+    mixing      several contents as one
+    choosing    which records `select` and `fold` mean, and what `weights` gives each
+
+Opening a dataset loads only `splits`, and so neither NumPy nor Arrow.
+"""

@@ -33,6 +33,11 @@ class Window(NamedTuple):
     numbers: Numbers
     valid: int
 
+    @property
+    def draws(self) -> Numbers:
+        """A number for each record, from which its crop and its transform draw."""
+        return self.numbers
+
 
 def window_records(spans: Sequence[Span], window_bytes: int) -> int:
     """Return how many records of the mean size fit a window."""
@@ -117,12 +122,19 @@ class Epoch:
                 if own.size:
                     yield self._numbers((own + shares[:, None]).ravel())
 
+    def _part_of_remainder(self, rank: int, in_order: bool) -> Iterator[int]:
+        """Yield where a rank's part of the padded step starts, and where it stops."""
+        world_size, batch_size, _ = self.layout
+        for r in (rank, rank + 1):
+            yield (
+                min(r * batch_size, self.remainder)
+                if in_order
+                else r * self.remainder // world_size
+            )
+
     def _padded_step(self, rank: int, in_order: bool) -> Window:
         deal, (world_size, batch_size, _) = self._deals[-1], self.layout
-        if in_order:
-            first, stop = (min(r * batch_size, self.remainder) for r in (rank, rank + 1))
-        else:
-            first, stop = (r * self.remainder // world_size for r in (rank, rank + 1))
+        first, stop = self._part_of_remainder(rank, in_order)
         if self._virtual:
             own = deal.after(self._whole_steps * self._stride).unconsumed(np.arange(first, stop))
         else:

@@ -20,6 +20,7 @@ from shardkit.loading.ranks import Place, find_place
 from shardkit.loading.records import Reading, Records, fork, mean_record_bytes
 from shardkit.loading.state import Layout, State
 from shardkit.loading.stats import Stats, Wait
+from shardkit.loading.weighted_epoch import WeightedEpoch
 from shardkit.storage import Traffic, release_freed_memory
 from shardkit.storage.threads import run_ahead
 
@@ -44,9 +45,12 @@ class Planner:
     def epoch(self, state: State, place: Place, workers: int = 1) -> Epoch:
         options = self.options
         layout = Layout(place.world_size, options.batch_size, workers)
-        return Epoch(
-            self.records.spans, state, layout, pad=options.pad, virtual_ranks=options.virtual_ranks
-        )
+        spans, weights, virtual = self.records.spans, self.records.weights, options.virtual_ranks
+        if weights:
+            return WeightedEpoch(
+                spans, weights, state, layout, pad=options.pad, virtual_ranks=virtual
+            )
+        return Epoch(spans, state, layout, pad=options.pad, virtual_ranks=virtual)
 
     def restore(self, saved: Mapping[str, Any]) -> State:
         state = State.decode(saved, self.records.identity)
@@ -149,14 +153,14 @@ class Feed(Planner):
         )
         asked, expected = fork(map(_sorted, windows), 2)
         with closing(self.records.read((one.distinct for one in asked), reading)) as reads:
-            for (numbers, valid), _, order in expected:
+            for window, _, order in expected:
                 if (rows := next(reads, None)) is None:
                     return
                 yield [
                     Encoded(
                         rows.take(order[at : at + size]),
-                        min(size, valid - at),
-                        numbers[at : at + size],
+                        min(size, window.valid - at),
+                        window.draws[at : at + size],
                         state.seed,
                         state.epoch,
                     )

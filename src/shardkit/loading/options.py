@@ -33,6 +33,7 @@ class Options:
     seed: int = 0
     epoch: int = 0
     shuffle: bool = True
+    weights: Any = None  # "balanced", or a number for each record; see docs/views.md
     remainder: Literal["drop", "pad"] | None = "drop"
     memory: int | str = "256MB"
     # Which pixels

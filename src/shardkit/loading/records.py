@@ -9,8 +9,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from threading import Event
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.format.example import decode_meta
 from shardkit.loading.hashing import Numbers
@@ -32,6 +36,45 @@ def mean_record_bytes(spans: Sequence[Span]) -> int:
     return sum(span.bytes for span in spans) // max(1, sum(span.records for span in spans))
 
 
+def compact(numbers: NDArray[Any]) -> NDArray[Any]:
+    """Return record numbers in four bytes each, if they fit."""
+    return numbers.astype(np.uint32 if numbers.max(initial=0) < (1 << 32) - 1 else np.int64)
+
+
+def places_in(rising: NDArray[Any], numbers: Any) -> Numbers:
+    """Return how many of `rising` lie below each number, without making a wider copy of them."""
+    limit = np.iinfo(rising.dtype).max
+    return rising.searchsorted(
+        np.minimum(np.asarray(numbers, np.int64), limit).astype(rising.dtype)
+    )
+
+
+def spans_of(spans: Sequence[Span], members: range | NDArray[Any]) -> list[Span]:
+    """Return the spans of some of the records, each taken to be of its span's mean size."""
+    bounds = np.cumsum([0, *(span.records for span in spans)])
+    if isinstance(members, range):
+        counts = np.diff(bounds.clip(members.start, members.stop))
+    else:
+        counts = np.diff(places_in(members, bounds))
+    return [
+        Span(count, span.bytes * count // span.records, span.commit)
+        for span, count in zip(spans, counts.tolist(), strict=True)
+        if count
+    ]
+
+
+class Group(NamedTuple):
+    """Records that share a number of draws evenly."""
+
+    members: range | NDArray[Any]  # rising
+    draws: int
+
+
+class Weights(Protocol):
+    def groups(self, seed: int, epoch: int) -> list[Group]:
+        """Return groups whose draws add up to the number of all records."""
+
+
 @dataclass(slots=True, eq=False)
 class Rows:
     """Records as columns, with their images still encoded."""
@@ -47,6 +90,23 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        starts = accumulate(map(len, parts), initial=0)
+        return cls(
+            list(chain.from_iterable(part.keys for part in parts)),
+            list(chain.from_iterable(part.images for part in parts)),
+            list(chain.from_iterable(part.meta for part in parts)),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.widths for part in parts]),
+            np.concatenate([part.heights for part in parts]),
+            {
+                start + row: why
+                for part, start in zip(parts, starts, strict=False)
+                for row, why in part.damage.items()
+            },
+        )
 
     def take(self, rows: Numbers) -> Rows:
         picks, damage = rows.tolist(), self.damage
@@ -75,6 +135,7 @@ class Reading:
     skip_damage: bool  # report damaged records in `Rows.damage`, rather than raise
     traffic: Traffic
     stopped: Event  # set once the trainer has left the loop
+    density: float = 1  # the share of the stored records that the epoch asks for
 
 
 class Records(Protocol):
@@ -95,6 +156,10 @@ class Records(Protocol):
     @property
     def multi_label(self) -> bool:
         """Whether each record's classes are listed in its meta column `labels`."""
+
+    @property
+    def weights(self) -> Weights | None:
+        """How often the records are drawn in an epoch. None means each once."""
 
     def read(self, windows: Iterable[Numbers], reading: Reading) -> Generator[Rows]:
         """Yield the records of each window, whose numbers are distinct and rising."""

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.errors import DamagedDataset
 from shardkit.format.frames import FOOTER_BYTES, contents_of, is_intact
@@ -36,12 +37,16 @@ _BYTES_PER_INDEX_BYTE = 5  # a whole index is fetched only for five times as man
 _MAX_HOLES = 512
 _LOCAL_HOLE_BYTES = 16 << 10
 _REMOTE_HOLE_BYTES = 256 << 10
+_REMOTE_VIEW_HOLE_BYTES = 1 << 20
+_HOLES_PER_BYTE = 1.1  # so that a view of every other record is read straight through
 
 _NUMBERS = [*RECORD_COLUMNS[1:], "crc_before"]
 
 
 class StoredRecords:
     """One split of one version of a dataset, as `Records`."""
+
+    weights = None
 
     def __init__(self, shards: Shards) -> None:
         manifest, split = shards.manifest, shards.split
@@ -128,7 +133,8 @@ class _Reader:
         entry = self._shards.entries[shard]
         served = entry.data.bytes * records // entry.records
         if self._indexes_fit:  # then it also serves this epoch's later windows
-            served = max(served, entry.data.bytes // self._reading.readers)
+            wanted = int(entry.data.bytes * self._reading.density)
+            served = max(served, wanted // self._reading.readers)
         limit = max(_SMALL_INDEX_BYTES, served // _BYTES_PER_INDEX_BYTE)
         return entry.index.bytes <= limit or self._indexes.get(shard) is not None
 
@@ -144,11 +150,21 @@ class _Reader:
         offset = columns["offset"]
         apart = np.diff(columns["shard"], prepend=-1) != 0
         holes = np.where(apart[1:], 0, np.diff(offset) - columns["length"][:-1])
-        small = _REMOTE_HOLE_BYTES if self._shards.store.remote else _LOCAL_HOLE_BYTES
-        apart[1:] |= holes > (small if np.count_nonzero(holes) > _MAX_HOLES else 0)
+        apart[1:] |= ~self._read_through(holes, int(columns["length"].sum()))
         into_run = offset - offset[apart][apart.cumsum() - 1]
         apart |= np.diff(into_run // self._shards.block_bytes, prepend=0) != 0
         return pairwise([*np.flatnonzero(apart).tolist(), len(offset)])
+
+    def _read_through(self, holes: Numbers, wanted_bytes: int) -> NDArray[np.bool_]:
+        """Say which holes between wanted records are fetched too, to save a request."""
+        remote = self._shards.store.remote
+        if self._reading.density == 1:
+            small = _REMOTE_HOLE_BYTES if remote else _LOCAL_HOLE_BYTES
+            return holes <= (small if np.count_nonzero(holes) > _MAX_HOLES else 0)
+        # Every window of a view has holes, so their bytes are limited. The smallest go first.
+        order, through = holes.argsort(kind="stable"), np.empty(len(holes), bool)
+        through[order] = holes[order].cumsum() <= _HOLES_PER_BYTE * wanted_bytes
+        return through & (holes <= (_REMOTE_VIEW_HOLE_BYTES if remote else _LOCAL_HOLE_BYTES))
 
     def _excerpts(self, located: _Located) -> Iterator[Excerpt]:
         places = SimpleNamespace(**{name: c.data for name, c in located.columns.items()})
