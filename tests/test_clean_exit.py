@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from shardkit.sources.lists.content import Content
+from shardkit.sources.lists.files import Content
 from tests.support.sources import class_names, write_tree
 
 # Arrow keeps every thread that it starts, so a count shows whether it ever used one.

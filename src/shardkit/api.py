@@ -12,7 +12,7 @@ from shardkit.engines.local.pool import Pool
 from shardkit.errors import UsageError
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
-from shardkit.stages.job import Job, Location
+from shardkit.stages.job import Job, Location, Table
 from shardkit.stages.summary import Summary, added_by
 from shardkit.storage import Access, available_cores, open_store
 
@@ -20,7 +20,7 @@ _log = logging.getLogger("shardkit")
 
 
 def pack(
-    source: Location | Iterable[Location],
+    source: Location | Iterable[Location] | Table,
     dest: Location,
     *,
     runner: str | None = None,
@@ -29,8 +29,9 @@ def pack(
     progress: bool = False,
     **options: Any,
 ) -> Summary:
-    """Pack a folder, a glob, list files or another dataset into shards at `dest`.
+    """Pack a folder, a glob, list files, a table or another dataset into shards at `dest`.
 
+    A table is anything with an Arrow stream, as pandas, Polars and DuckDB have, read like a list.
     `options` are the flags of `shardkit pack`, as keywords: `shard_size="128MB"`, `append=True`.
     Either the whole commit appears or none of it, and the same call resumes an interrupted one.
     Without `runner` it uses this machine's cores; with one, Beam, which takes `beam_args`.

@@ -159,6 +159,11 @@ def _switch(value: Any, option: str) -> bool:
     return value
 
 
+def _mode(value: Any, option: str) -> bool | None:
+    """A switch that is recorded. Off is the same as not given, as in datasets from before it."""
+    return _switch(value, option) or None
+
+
 def _option(parse: Callable[[Any, str], Any]) -> Any:
     return field(default=None, metadata={"parse": parse})
 
@@ -184,16 +189,19 @@ class PackOptions:
     labels: str | None = _option(partial(_choice, ("top", "parent", "path", "none")))
     label_pattern: str | None = _option(_pattern)
     classes: str | Sequence[str] | None = _option(_file_or_names)
+    sort_classes: bool | None = _option(_mode)
+    multi_label: bool | None = _option(_mode)
     first_label: int | None = _option(partial(_whole, 0, 1))
 
     split_name: str | None = _option(split_name)
     split: Mapping[str, float] | None = _option(_fractions)
+    stratify: bool | None = _option(_mode)
     split_map: Mapping[str, str] | None = _option(_split_map)
     group_column: str | None = _option(_text)
     group_pattern: str | None = _option(_pattern)
 
     image_root: str | None = _option(_location)
-    loose_paths: bool | None = _option(_switch)
+    loose_paths: bool | None = _option(_mode)
     columns: Sequence[str] | None = _option(_names)
     path_column: str | None = _option(_text)
     label_column: str | None = _option(_text)

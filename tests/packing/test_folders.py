@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkit
-from shardkit.storage import local_scan
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, write_tree
 
@@ -100,7 +99,7 @@ def test_an_unreadable_folder_is_an_error_and_an_unreadable_file_a_skip(source, 
             raise PermissionError
         return real(path, *rest, **options)
 
-    monkeypatch.setattr(local_scan.os, "open", guarded)
+    monkeypatch.setattr(os, "open", guarded)
     with pytest.raises(shardkit.ShardkitError, match="Cannot read the folder b"):
         inline.pack(source, dest)
     del forbidden[0]

@@ -1,14 +1,18 @@
 """Runs the commands of docs/recipes.md, as written, on miniature copies of each layout."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 import shardkit
 from shardkit.cli.app import app
+from tests.support import inline
 from tests.support.sources import write_tree
 
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
@@ -26,8 +30,10 @@ def cook(tmp_path, monkeypatch):
         (script,) = re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.DOTALL)
         for command in script.replace("\\\n", "").splitlines():
             program, *arguments = shlex.split(command)
-            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            result = CliRunner().invoke(app, [*arguments, "--workers=1"], catch_exceptions=False)
             assert (program, result.exit_code) == ("shardkit", 0), result.output
+        for code in re.findall(r"```py\n(.*?)```", SECTIONS[title], re.DOTALL):
+            exec(code, {})
         return written
 
     return run
@@ -106,3 +112,162 @@ def test_file_names_give_labels(cook, tmp_path):
     cook("Labels in file names", images, {"images/Abyssinian_100.mat": []})
     assert class_names(tmp_path / "dogs-vs-cats", "train") == animals
     assert class_names(tmp_path / "pets", "train") == pets
+
+
+def label_sets(folder):
+    data = shardkit.open_dataset(folder)
+    return {
+        split: {record.key: [data.classes[n] for n in record.labels] for record in records}
+        for split, records in data.items()
+    }
+
+
+def test_tiny_imagenet_has_no_class_named_images(cook):
+    root, row = "tiny-imagenet-200", "val_0.JPEG\tn02\t0\t32\t44\t62"
+    images = [f"{root}/train/{n}/images/{n}_0.JPEG" for n in ("n01", "n02")]
+    lists = {f"{root}/val/val_annotations.txt": [row]}
+    cook("Tiny-ImageNet", [*images, f"{root}/val/images/val_0.JPEG"], lists)
+    assert inline.contents("tiny") == {
+        "train": {"n01/images/n01_0.JPEG": "n01", "n02/images/n02_0.JPEG": "n02"},
+        "val": {"val_0.JPEG": "n02"},
+    }
+
+
+def test_is_valid_holds_images_out(cook):
+    rows = [
+        "path,noisy_labels_0,noisy_labels_1,is_valid",
+        "a.JPEG,n1,n2,False",
+        "b.JPEG,n1,n1,True",
+    ]
+    cook("Imagenette and other fastai lists", ["a.JPEG", "b.JPEG"], {"noisy_imagenette.csv": rows})
+    assert inline.contents("imagenette") == {"train": {"a.JPEG": "n1"}, "val": {"b.JPEG": "n1"}}
+
+
+def test_vertex_objects_give_labels_and_splits(cook):
+    rows = [
+        {
+            "imageGcsUri": f"{use}.jpg",
+            "classificationAnnotation": {"displayName": "wren"},
+            "dataItemResourceLabels": {"aiplatform.googleapis.com/ml_use": use},
+        }
+        for use in ("training", "test")
+    ]
+    lists = {"export.jsonl": map(json.dumps, rows)}
+    cook("Vertex AI's JSON Lines", ["training.jpg", "test.jpg"], lists)
+    assert inline.contents("shards") == {
+        use: {f"{use}.jpg": "wren"} for use in ("training", "test")
+    }
+
+
+def test_planets_tags_are_labels(cook):
+    rows = ["image_name,tags", "train_0,haze primary", "train_1,haze primary"]
+    cook(
+        "Planet: tags in a cell", [f"train-jpg/train_{n}.jpg" for n in "01"], {"train_v2.csv": rows}
+    )
+    got = {split: list(labels.values()) for split, labels in label_sets("planet").items()}
+    assert got == {"train": [["haze", "primary"]], "val": [["haze", "primary"]]}
+
+
+def test_x_rays_are_found_in_their_folders(cook):
+    truth = {
+        "images_001/images/01_1.png": ["Edema", "Mass"],
+        "images_002/images/01_2.png": ["No Finding"],
+    }
+    rows = [
+        "Image Index,Finding Labels,Patient ID",
+        "01_1.png,Mass|Edema,1",
+        "01_2.png,No Finding,1",
+    ]
+    cook("NIH Chest X-rays", truth.keys(), {"Data_Entry_2017.csv": rows})
+    assert list(label_sets("nih").values()) == [truth]
+
+
+def test_lesions_stay_whole(cook):
+    images = [f"HAM10000_images_part_{1 + n % 2}/ISIC_00{n}.jpg" for n in range(4)]
+    rows = ["lesion_id,image_id,dx", *(f"HAM_{n // 2},ISIC_00{n},bkl" for n in range(4))]
+    cook("HAM10000", images, {"HAM10000_metadata.csv": rows})
+    assert sorted(map(sorted, inline.contents("ham").values())) == [images[:2], images[2:]]
+
+
+def test_isics_columns_are_its_classes(cook):
+    lists = {"ISIC_2019_Training_GroundTruth.csv": ["image,MEL,NV,BCC,UNK", "I_0,0.0,1.0,0.0,0.0"]}
+    cook("ISIC's ground truth: one-hot columns", ["ISIC_2019_Training_Input/I_0.jpg"], lists)
+    data = shardkit.open_dataset("isic")
+    assert (list(data.classes), data["train"][0].label) == (["MEL", "NV", "BCC", "UNK"], 1)
+
+
+def test_roboflows_folders_are_its_splits(cook):
+    cells = {"train": "1, 1", "valid": "0, 1"}
+    lists = {f"{s}/_classes.csv": ["filename, rook, wren", f"a.jpg, {c}"] for s, c in cells.items()}
+    cook("Roboflow's _classes.csv", ["train/a.jpg", "valid/a.jpg"], lists)
+    truth = {"train": {"train/a.jpg": ["rook", "wren"]}, "val": {"valid/a.jpg": ["wren"]}}
+    assert label_sets("shards") == truth
+
+
+def test_celebas_minus_one_is_a_no(cook):
+    rows = ["2", "5_o_Clock_Shadow Arched_Eyebrows Young ", "01.jpg -1  1  1", "02.jpg -1 -1 -1"]
+    cook("CelebA", [f"img_align_celeba/0{n}.jpg" for n in "12"], {"list_attr_celeba.txt": rows})
+    assert label_sets("celeba") == {"train": {"01.jpg": ["Arched_Eyebrows", "Young"], "02.jpg": []}}
+
+
+def test_cubs_files_are_joined_in_a_table(cook):
+    keys = ["001.Wren/a.jpg", "001.Wren/b.jpg"]
+    lists = {"images.txt": [f"1 {keys[0]}", f"2 {keys[1]}"], "train_test_split.txt": ["1 0", "2 1"]}
+    cook("CUB-200", [f"images/{key}" for key in keys], lists)
+    assert inline.contents("cub-unsplit") == {"train": dict.fromkeys(keys, "001.Wren")}
+    assert inline.contents("cub") == {"test": {keys[0]: "001.Wren"}, "train": {keys[1]: "001.Wren"}}
+
+
+def test_products_are_split_by_their_lists(cook):
+    header = "image_id class_id super_class_id path"
+    lists = {
+        f"Ebay_{s}.txt": [header, f"9 {n} 1 mug/{n}.JPG"] for n, s in enumerate(["train", "test"])
+    }
+    cook("Stanford Online Products", ["mug/0.JPG", "mug/1.JPG"], lists)
+    assert inline.contents("products") == {"train": {"mug/0.JPG": "0"}, "test": {"mug/1.JPG": "1"}}
+
+
+def test_gtsrbs_folders_and_list_agree(cook):
+    keys = [f"Final_Training/Images/0000{n}/00000_00000.ppm" for n in "01"]
+    images = dict.fromkeys([*keys, "Final_Test/Images/00000.ppm"], b"P6 8 8 255\n" + bytes(192))
+    cook(
+        "GTSRB", images, {"GT-final_test.csv": ["Filename;Width;Height;ClassId", "00000.ppm;8;8;1"]}
+    )
+    assert inline.contents("gtsrb") == {
+        "train": {"00000/00000_00000.ppm": "00000", "00001/00000_00000.ppm": "00001"},
+        "test": {"00000.ppm": "00001"},
+    }
+
+
+def test_flickrs_captions_are_a_list(cook):
+    cook(
+        "Flickr8k", ["Images/a.jpg"], {"captions.txt": ["image,caption", "a.jpg,One", "a.jpg,Two"]}
+    )
+    assert shardkit.open_dataset("flickr8k")["train"][0].meta == {"caption": ["One", "Two"]}
+
+
+def test_a_downloads_batches_give_captions_and_no_classes(cook, tmp_path):
+    (tmp_path / "download").mkdir()
+    for n in "01":
+        rows = {"key": [f"0000{n}0007", f"0000{n}0008"], "caption": [n, "failed"]}
+        pq.write_table(pa.table(rows), tmp_path / f"download/0000{n}.parquet")
+    cook("img2dataset", [f"download/0000{n}/0000{n}0007.jpg" for n in "01"], {})
+    got = {r.key: (r.label, r.meta["caption"]) for r in shardkit.open_dataset("shards")["train"]}
+    assert got == {f"0000{n}/0000{n}0007.jpg": (None, n) for n in "01"}
+
+
+def test_an_lst_keeps_its_numbers(cook):
+    cook(
+        "MXNet and SageMaker .lst", ["images/cat/7.jpg"], {"train.lst": ["7\t1.000000\tcat/7.jpg"]}
+    )
+    assert inline.contents("shards") == {"train": {"cat/7.jpg": "1"}}
+
+
+def test_the_paths_of_labelling_tools_find_their_files(cook):
+    lists = {
+        "studio.csv": ["image,choice", "/data/upload/4/7.jpg,wren"],
+        "cvat.csv": ["file,label", "P7.jpg,wren"],
+    }
+    cook("Label Studio and CVAT", ["media/upload/4/7.jpg", "camera/P7.JPG"], lists)
+    assert inline.contents("from-studio") == {"train": {"upload/4/7.jpg": "wren"}}
+    assert inline.contents("from-cvat") == {"train": {"P7.JPG": "wren"}}

@@ -38,15 +38,22 @@ SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 @grouped(LABELS, "--labels", "WHICH", "Folders that name the class: top, parent, path or none.")
 @grouped(LABELS, "--label-pattern", "REGEX", "Its first group, in the label column or the key.")
 @grouped(LABELS, "--classes", "FILE", "Fix the class list, a name a line.")
+@grouped(LABELS, "--sort-classes", None, "Number 0, 1, 10, 2 in that order, as ImageFolder does.")
+@grouped(LABELS, "--multi-label", None, "An image can have several labels, or none.")
 @grouped(LABELS, "--first-label", "1", "Put `background` at label 0.")
 @grouped(SPLITS, "--split", "SHARES", "By key hash: train=0.9,val=0.1.")
+@grouped(SPLITS, "--stratify", None, "Give --split the same shares in every class.")
+@grouped(SPLITS, "--split-map", "A=NAME,...", "Splits by a column's values, lists or folders.")
 @grouped(SPLITS, "--split-name", "NAME", "Put all images in this split.")
 @grouped(SPLITS, "--group-pattern", "REGEX", "Keep images with the same first group in one split.")
 @grouped(SPLITS, "--group-column", "NAME", "The same, by a list's column.")
 @grouped(LISTS, "--path-column", "NAME", "The column of paths or ids.")
-@grouped(LISTS, "--label-column", "NAME", "The column of labels.")
+@grouped(LISTS, "--label-column", "NAME", "The column of labels, or a..z for 0/1 columns.")
 @grouped(LISTS, "--split-column", "NAME", "The column of splits.")
 @grouped(LISTS, "--meta-columns", "A,B", "Others to keep (default: all).")
+@grouped(LISTS, "--list-columns", "A,B", "Keep the values of an image's rows as lists.")
+@grouped(LISTS, "--columns", "A,B", "Name the columns of a list without a header.")
+@grouped(LISTS, "--loose-paths", None, "Overlook letter case, zeros and leading folders.")
 @grouped(LISTS, "--encoding", "NAME", "Of the text (default UTF-8).")
 @grouped(RUN, "--append", None, "Add new images as a new commit.")
 @grouped(RUN, "--keep-stored", None, "Append even though known keys have changed.")
@@ -60,7 +67,7 @@ SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any) -> None:
     """Pack images into shards.
 
-    SOURCE is a folder, gs://bucket/prefix, a quoted glob, list files (CSV, TSV, JSON Lines,
+    SOURCE is a folder, gs://bucket/prefix, a quoted glob, list files (CSV, TSV, JSON,
     Parquet, text) or another dataset. DEST is a folder or gs://bucket/prefix. If a run is
     interrupted, the same command goes on.
 

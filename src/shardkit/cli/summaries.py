@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardkit.cli.common import show, show_table, warn
 from shardkit.text import commonest, counted, format_size, printable, some
 
 if TYPE_CHECKING:
-    from shardkit.commit.summary import Summary
+    from shardkit.stages.summary import Summary
+
+_SHOWN_CLASSES = 8
 
 
 def show_warnings(summary: Summary) -> None:
     for warning in summary.warnings:
         warn(f"Warning: {printable(warning)}")
+
+
+def _show_reading(reading: dict[str, Any]) -> None:
+    """Show how the source was read, so that a wrong column is seen at once."""
+    if not reading:
+        return
+    for role in ("path", "label", "split", "group"):
+        if origin := reading["roles"].get(role):
+            show(f"{role.capitalize()} from {printable(origin)}")
+    for sample in reading["samples"]:
+        labels = some(sample["labels"], 6) or "no label"
+        show(printable(f"  {sample['key']} -> {sample['split']}, {labels}"))
+    for split, counts in reading["counts"].items():
+        if counts:
+            rarest = min(counts, key=counts.__getitem__)
+            fewest = f" {rarest} ({counts[rarest]:,})" * (len(counts) > _SHOWN_CLASSES)
+            show(printable(f"Classes of {split}: {commonest(counts, _SHOWN_CLASSES)}{fewest}"))
 
 
 def show_summary(summary: Summary) -> None:
@@ -29,6 +48,7 @@ def show_summary(summary: Summary) -> None:
     else:
         version = f" as version {summary.version}" * (summary.version > 1)
         show(f"Packed {images} into {summary.dest}{version} in {summary.seconds:,.1f} s.")
+    _show_reading(summary.reading)
     show_table(
         ["split", "records", "shards", "size", "size spread"],
         [

@@ -13,6 +13,8 @@ import pyarrow as pa
 
 ROWS_PER_GROUP = 32_768
 
+LABEL_SETS = "labels"  # the meta column that holds the labels of a multi-label dataset
+
 EXCLUDED = "excluded"
 NOT_IN_SOURCE = "not in the source"  # the detail of an exclusion kept only for later appends
 ANY_SPLIT = ""  # the split of an exclusion that names only a key

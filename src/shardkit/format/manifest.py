@@ -78,6 +78,11 @@ class Manifest:
         return len(self.commits)
 
     @property
+    def multi_label(self) -> bool:
+        """Whether the labels are lists, in the meta column `labels`."""
+        return any(commit.options.get("multi_label") for commit in self.commits[:1])
+
+    @property
     def key_tables(self) -> dict[str, KeyTable]:
         """By name, oldest first."""
         return {layout.keys_name(commit.version): commit.keys for commit in self.commits}

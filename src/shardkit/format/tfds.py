@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from shardkit.format.keys import META_PREFIX
+from shardkit.format.keys import LABEL_SETS, META_PREFIX
 from shardkit.format.manifest import Manifest
 
 INFO = "dataset_info.json"
@@ -31,6 +31,7 @@ def _encoded(document: dict[str, Any]) -> bytes:
 
 
 def _info(manifest: Manifest) -> dict[str, Any]:
+    target = META_PREFIX + LABEL_SETS if manifest.multi_label else _LABEL
     return {
         "name": "shardkit",
         "version": f"{manifest.version}.0.0",
@@ -44,7 +45,7 @@ def _info(manifest: Manifest) -> dict[str, Any]:
             }
             for split, shards in manifest.splits.items()
         ],
-        "supervisedKeys": {"tuple": {"items": [{"featureKey": _IMAGE}, {"featureKey": _LABEL}]}},
+        "supervisedKeys": {"tuple": {"items": [{"featureKey": _IMAGE}, {"featureKey": target}]}},
     }
 
 

@@ -78,7 +78,7 @@ class Candidates:
         digest = xxhash.xxh3_128(repr((self.splits, self.labels)).encode())
         digest.update(self.split.tobytes() + self.label.tobytes())
         for name in sorted(self.table.column_names):
-            if name in ("key", "group") or name.startswith(META_PREFIX):
+            if name in ("key", "group", "labels") or name.startswith(META_PREFIX):
                 for part in columns.slices(self.table[name]):
                     digest.update(repr((name, part.to_pylist())).encode())
         return digest.hexdigest()
@@ -186,17 +186,27 @@ def _splits(
             f"--split divides the training images, but the source has its own split "
             f"{some(clash or names)}. Leave --split out, or name only splits that the source lacks."
         )
-    hashed = table["key"]
-    if "group" in table.column_names:
-        hashed = pc.coalesce(table["group"].cast(pa.large_string()), hashed)
-    dealt = hash_split(hashed, options.split) + len(names)
+    if options.stratify:  # which divides them once the labels are final
+        return split, names
+    dealt = hash_split(units(table), options.split) + len(names)
     split = np.where(np.isin(split, training), dealt, split)
     return columns.codes(columns.named(split, [*names, *options.split]))
 
 
+def units(table: pa.Table) -> Any:
+    """Return what --split deals out for each row: its group, or else its key."""
+    if "group" in table.column_names:
+        return pc.coalesce(table["group"].cast(pa.large_string()), table["key"])
+    return table["key"]
+
+
+def split_hashes(texts: Any) -> NDArray[np.uint64]:
+    return columns.hashes(texts, _SPLIT_SEED)
+
+
 def hash_split(texts: Any, shares: Mapping[str, float]) -> NDArray[np.intp]:
     """Return each text's position in `shares`. It depends on nothing else, so it never changes."""
-    fraction = (columns.hashes(texts, _SPLIT_SEED) >> np.uint64(11)) / 2.0**53
+    fraction = (split_hashes(texts) >> np.uint64(11)) / 2.0**53
     return np.cumsum(list(shares.values()))[:-1].searchsorted(fraction, side="right")
 
 
@@ -224,7 +234,8 @@ def _leave_out_unplaced(found: Candidates, options: PackOptions) -> None:
 
 def _leave_out_unlabelled(found: Candidates, options: PackOptions) -> None:
     """In a labelled split, a record without a label would train as class -1."""
-    if options.label_pattern and not found.labels and not options.append:
+    has_labels = found.labels or "labels" in found.table.column_names
+    if options.label_pattern and not has_labels and not options.append:
         keys = some(found.keys(np.ones(len(found), bool)))
         raise UsageError(f"--label-pattern matches nothing. The keys look like {keys}.")
     labelled = np.zeros(len(found.splits), bool)

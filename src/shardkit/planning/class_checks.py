@@ -7,6 +7,7 @@ names, and `10` sorts before `2`.
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -15,8 +16,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.format.keys import EXCLUDED
+from shardkit.format.keys import EXCLUDED, LABEL_SETS
 from shardkit.planning.candidates import Candidates
+from shardkit.planning.label_sets import NO_CLASS
 from shardkit.planning.labels import INTEGER
 from shardkit.sources.base import TRAINING, USUAL_SPLITS
 from shardkit.text import counted, some
@@ -31,7 +33,9 @@ LABEL_COLUMNS = ["split", "label", "reason"]  # what the checks need of a key ta
 BySplit = dict[str, set[int]]
 
 
-def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np.int32]) -> None:
+def check_numbering(
+    found: Candidates, classes: Sequence[str], label: NDArray[np.int32], *, from_folders: bool
+) -> None:
     """Refuse a first pack in which one or two names would change the labels of the integers."""
     label = np.where(found.left_out_as(EXCLUDED), -1, label)
     images = np.bincount(label + 1, minlength=1)[1:]
@@ -43,11 +47,21 @@ def check_numbering(found: Candidates, classes: Sequence[str], label: NDArray[np
         return f"{classes[number]!r} (of {found.keys(label == number, 1)[0]})"
 
     if not others:
+        notes = []
         if used and len(classes) > max(_FEW_CLASSES, 2 * len(used)):
-            found.warnings.append(
+            notes.append(
                 f"Only {len(used):,} of {len(classes):,} classes have images, because integer "
                 f"labels keep their numbers. The highest is {example(used[-1])}."
             )
+        by_name = enumerate(sorted(used, key=classes.__getitem__))
+        if from_folders and (differing := [(place, n) for place, n in by_name if place != n]):
+            place, number = differing[0]
+            notes.append(
+                f"The folder {classes[number]} gets the label {number}, but {place} in "
+                "torchvision's ImageFolder and in Keras, which sort the names as text. For a model "
+                "that was trained with those, pack with --sort-classes."
+            )
+        found.warnings += [" ".join(notes)] if notes else []
         return
     large = all(re.fullmatch("[0-9]+", classes[n]) for n in others)
     negative = all(re.fullmatch("-[0-9]+", classes[n]) for n in others)
@@ -101,8 +115,8 @@ def check_split_words(found: Candidates, existing: Sequence[str], classes: Seque
         return
     message = (
         f"The last word of labels such as {suspects[0]!r} looks like a split. If it is one, save "
-        "the list as a CSV with the header path,label,split. If it belongs to the label, list "
-        "all classes with --classes."
+        "the list as a CSV with the header path,label,split, or give a text list --columns "
+        "path,label,split. If it belongs to the label, list all classes with --classes."
     )
     if not stems.isdisjoint(existing):
         raise UsageError(message)
@@ -131,9 +145,28 @@ def check_splits(
         names = some(classes[number] for number in unseen)
         lacking = counted(len(unseen), "class", "classes")
         found.warnings.append(f"The training split lacks {lacking} of another split: {names}.")
-    twins = Counter(name.casefold().strip() for name in classes)
-    if alike := [name for name in classes if twins[name.casefold().strip()] > 1]:
+    plain = [unicodedata.normalize("NFKC", name).casefold().strip() for name in classes]
+    twins = Counter(plain)
+    if alike := [name for name, same in zip(classes, plain, strict=True) if twins[same] > 1]:
         found.warnings.append(f"Some classes differ only in case or spaces: {some(alike, 6)}.")
+
+
+def check_new_names(found: Candidates, existing: Sequence[str], classes: Sequence[str]) -> None:
+    """Notice new classes that are splits, or the pieces of a class that --multi-label divided."""
+    new = set(classes[len(existing) :])
+    if len(words := sorted(name for name in new if name.lower() in USUAL_SPLITS)) > 1:
+        found.warnings.append(
+            f"The classes {some(words)} look like splits. If they are, take the labels from "
+            "elsewhere, and give their column as --split-column or their folders to --split-map."
+        )
+    for name in existing if new and LABEL_SETS in found.meta else ():
+        parts = set(re.findall(r"[^\s,]+", name))
+        if len(parts) > 1 and parts & new and parts.issubset(classes):
+            raise UsageError(
+                f"The new classes {some(sorted(parts & new))} are pieces of the dataset's class "
+                f"{name!r}. To divide cells only at | and ;, give --label-pattern '([^|;]+)'. If "
+                "they are classes, list all classes with --classes."
+            )
 
 
 def classes_lost_to_skips(key_rows: Iterable[pa.Table], classes: Sequence[str]) -> list[str]:
@@ -142,7 +175,7 @@ def classes_lost_to_skips(key_rows: Iterable[pa.Table], classes: Sequence[str]) 
     skipped: BySplit = {}
     for rows in key_rows:
         gather_labels(rows, packed, skipped)
-    nowhere = set[int]().union(*skipped.values()).difference({-1}, *packed.values())
+    nowhere = set[int]().union(*skipped.values()).difference({-1, NO_CLASS}, *packed.values())
     if not (lost := sorted(nowhere | (_trained(skipped) - _trained(packed)))):
         return []
     return [
@@ -160,4 +193,4 @@ def gather_labels(key_rows: pa.Table, packed: BySplit, skipped: BySplit) -> None
 
 
 def _trained(labels: BySplit) -> set[int]:
-    return set[int]().union(*(labels.get(split, ()) for split in TRAINING)) - {-1}
+    return set[int]().union(*(labels.get(split, ()) for split in TRAINING)) - {-1, NO_CLASS}

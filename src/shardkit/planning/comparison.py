@@ -31,6 +31,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX, NOT_IN_SOURCE
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.options import PackOptions
+from shardkit.planning import label_sets
 from shardkit.planning.candidates import Candidates, Mask
 from shardkit.planning.class_checks import BySplit, gather_labels
 from shardkit.sources import columns
@@ -87,7 +88,8 @@ class Comparison:
     def add(self, commit: Commit, stored: pa.Table, *, same_source: bool) -> None:
         """Take a batch of a key table. The keys of the `same_source` must all still be there."""
         if self._options.append:
-            gather_labels(stored, self.stored_labels, {})
+            pairs = label_sets.by_label(stored) if self._options.multi_label else stored
+            gather_labels(pairs, self.stored_labels, {})
         for split, part, rows, at in self._matches(stored):
             present = self._compare(rows, part.take(at), split, commit)
             if same_source and not self._options.append:
@@ -260,6 +262,9 @@ class Comparison:
         same_size = self._size[rows] == stored["size"].to_numpy()
         same_version = self._version[rows] == stored["version"].to_numpy()
         same_label = self._labels[rows] == stored["label"].to_numpy()
+        if self._options.multi_label:
+            now = self._found.table[label_sets.STORED].take(rows)
+            same_label = ~(packed & _unequal(now, stored[label_sets.STORED]))
         if (commit.kind == "dataset") != (source.kind == "dataset"):
             same_size |= packed  # one is a file's size and one a record's, so content must tell
 
@@ -297,6 +302,8 @@ class Comparison:
         table = self._found.table
         for name in sorted({*table.column_names, *stored.column_names}):
             if not len(rows) or not (name == "group" or name.startswith(META_PREFIX)):
+                continue
+            if name == label_sets.STORED and self._options.multi_label:
                 continue
             meta = f"meta column {name.removeprefix(META_PREFIX)}"
             if name not in table.column_names:

@@ -13,14 +13,16 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.planning.candidates import Candidates, Mask
-from shardkit.sources.base import BACKGROUND
-from shardkit.sources.base import without_point_zero as without_point_zero  # MOVED
-from shardkit.sources.option_files import listed_classes as listed_classes  # MOVED
+from shardkit.sources.base import BACKGROUND, without_point_zero
 from shardkit.text import some
 
 MAX_CLASSES = 1_000_000
 
 INTEGER = re.compile(r"0*[0-9]{1,5}")
+# Full-width letters become plain ones, and characters without width go.
+_AS_SEEN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
+    [0xAD, 0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF]
+)
 _LEADING_ZEROS = re.compile(r"^0+(?=[0-9]+$)")
 
 
@@ -129,6 +131,31 @@ def _numbered(
     for label in range(len(classes), max(spelled, default=-1) + 1):
         classes.append(spelled.get(label, str(label).zfill(width)))
     return classes, [int(name) for name in names]
+
+
+def join_twins(found: Candidates, fixed: Sequence[str]) -> None:
+    """Give one name to labels that differ only as `hot dog` does with a no-break space in it.
+
+    A name among the `fixed` classes stays as it is.
+    """
+    stays, chosen, twins = set(fixed), dict[str, str](), {}
+    for name in [*fixed, *sorted(found.labels, key=lambda name: name != _as_seen(name))]:
+        # In a dataset of characters, a full-width letter is a class of its own.
+        if len(name) > 1 or name.isdigit() or name.isascii():
+            first = chosen.setdefault(_as_seen(name), name)
+            if first != name and name not in stays and not (name + first).isascii():
+                twins[name] = first
+    found.labels = [twins.get(name, name) for name in found.labels]
+    if twins:
+        found.warnings.append(
+            f"Read {some(f'{twin!a} as {name!r}' for twin, name in twins.items())}: they differ "
+            "only in unusual spaces or full-width letters. If they are two classes, list all "
+            "classes with --classes."
+        )
+
+
+def _as_seen(name: str) -> str:
+    return name if name.isascii() else " ".join(name.translate(_AS_SEEN).split())
 
 
 def unlabel_minus_ones(found: Candidates, excluded: Mask, *, from_folders: bool) -> None:

@@ -36,8 +36,8 @@ _RUN_ONLY = (
 )  # fmt: skip
 # Always inherited, and another value is refused: all records of a dataset must be made alike, and
 # an image must always fall into the same split.
-_FIXED = ("resize", "quality", "orientation", "first_label")
-_SPLIT_RULE = ("split", "group_pattern", "group_column")
+_FIXED = ("resize", "quality", "orientation", "first_label", "multi_label", "sort_classes")
+_SPLIT_RULE = ("split", "group_pattern", "group_column", "stratify")
 # An append starts from the last commit's values, and may change them.
 _HANDED_DOWN = ("seed", "check", "salvage", "max_image_bytes", "max_image_pixels", "multiple_of")
 # These say how to read one source, so they are handed down only to the same source.
@@ -92,10 +92,15 @@ def inherit(
 ) -> PackOptions:
     """Complete the options from the dataset being added to, or else from the one being repacked."""
     if dest is None:
+        if given.stratify and not given.split:
+            raise UsageError("--stratify goes with --split, as in --split train=0.9,val=0.1.")
+        if given.sort_classes and given.classes:
+            raise UsageError("Give --classes or --sort-classes, not both.")
         if source is None:
             return given
         limits = {n: max(c.options.get(n, DEFAULTS[n]) for c in source.commits) for n in _LIMITS}
-        return _fill(given, source.commits[0].options | limits, (*_OF_REPACK, *_LIMITS))
+        names = (*_OF_REPACK, *_LIMITS, *["multi_label"] * (given.labels != "none"))
+        return _fill(given, source.commits[0].options | limits, names)
 
     # What says how to read a source is inherited only from an earlier pack of the same source.
     options, same = given, commits_of(dest, sources, given)
@@ -167,4 +172,6 @@ def _fill(options: PackOptions, stored: Mapping[str, Any], names: Sequence[str])
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         value = ",".join(f"{split}={amount}" for split, amount in value.items())
+    if value is True:
+        return flag(name)
     return f"no {flag(name)}" if value is None else f"{flag(name)} {value}"

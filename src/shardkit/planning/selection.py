@@ -6,6 +6,8 @@ reading between them:
     selection = Selection(inventory, source, options, base, listed_classes, exclusions)
     if selection.has_new_class_names():
         selection.drop_false_labels(earlier_exclusions)
+    if options.stratify:
+        selection.stratify(earlier_key_rows)
     if base:
         comparison = selection.comparison(base)
         ...  # see comparison.py
@@ -19,6 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +33,7 @@ from shardkit.format import keys
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
-from shardkit.planning import balance, class_checks, labels, recorded_options
+from shardkit.planning import balance, class_checks, label_sets, labels, recorded_options, stratify
 from shardkit.planning.candidates import Candidates, Mask, candidates_of, named_rows
 from shardkit.planning.comparison import Comparison
 from shardkit.sources import columns
@@ -52,9 +55,9 @@ class Selection:
     ) -> None:
         """`base` is the dataset so far. The last two are what --classes and --exclude hold."""
         self._source, self._options, self._base = source, options, base
-        found = candidates_of(inventory, _fit_split_rule(options, inventory) if base else options)
-        self.found = found
-        self.ignored = inventory.ignored
+        self._rule = _fit_split_rule(options, inventory) if base else options
+        self.found = found = candidates_of(inventory, self._rule)
+        self.ignored, self._roles = inventory.ignored, inventory.roles
         # Rows from a pipeline have no file whose hash could show that a rerun brings the same.
         self.fingerprint = found.fingerprint() if source.kind == "rows" else None
 
@@ -68,12 +71,19 @@ class Selection:
             self.future_exclusions |= inventory.exclusions
 
         self._existing, self._listed = base.classes if base else [], listed_classes
-        if inventory.classes and listed_classes is None and not self._existing:
+        if options.multi_label:
+            label_sets.adopt(found, first_commit=not base)
+        labels.join_twins(found, listed_classes or self._existing or inventory.classes or ())
+        if options.sort_classes and not self._existing:
+            background = [BACKGROUND] * (options.first_label or 0)
+            self._listed = background + sorted(set(found.labels).difference(background))
+        elif inventory.classes and listed_classes is None and not self._existing:
             self._existing = [BACKGROUND] * _lacks_background(inventory.classes, options)
             self._listed = self._existing + inventory.classes
 
         self.known = 0  # images that earlier commits dealt with, and this one leaves alone
         self.classes: list[str] = []
+        self.reading: dict[str, Any] = {}  # how the source was read, for the summary
         self.shards: list[balance.PlannedShard] = []
         self._label = np.zeros(0, np.int32)
         self._retry = np.zeros(len(found), bool)  # an earlier commit skipped it
@@ -95,8 +105,16 @@ class Selection:
             labels.unlabel_minus_ones(found, excluded, from_folders=from_folders)
         labels.unlabel_excluded(found, excluded, self._existing, self._listed)
 
+    def stratify(self, earlier: Iterable[pa.Table]) -> None:
+        """Apply --split to each class. `earlier` are the key rows that it has divided before."""
+        if self._rule.split:
+            numbers, multi = self._numbered()[1], bool(self._options.multi_label)
+            rows, names = label_sets.pairs(self.found)
+            stored = [label_sets.by_label(batch) if multi else batch for batch in earlier]
+            stratify.divide(self.found, rows, numbers[names], stored, self._rule.split)
+
     def comparison(self, base: Manifest) -> Comparison:
-        label, codecs = self._numbered()[1], recorded_options.codecs()
+        label, codecs = self._labelled(self._numbered()[1]), recorded_options.codecs()
         return Comparison(self.found, label, base, self._source, self._options, codecs)
 
     def drop_stored(self, comparison: Comparison) -> None:
@@ -109,17 +127,27 @@ class Selection:
     def finish(self) -> None:
         """Number the classes, check them, and deal the images into shards."""
         found, options = self.found, self._options
-        self.classes, self._label = classes, label = self._numbered()
+        classes, numbers = self._numbered()
+        each = label_sets.one_label_each(found)
         if self._listed is None:
             if self._existing:
-                class_checks.check_added_numbers(found, self._existing, classes)
+                class_checks.check_added_numbers(each, self._existing, classes)
             else:
-                class_checks.check_numbering(found, classes, label)
+                folders = self._source.kind in ("folder", "glob") and not options.label_pattern
+                class_checks.check_numbering(
+                    each, classes, numbers[each.label], from_folders=folders
+                )
             if self._source.kind == "list":
-                class_checks.check_split_words(found, self._existing, classes)
-        class_checks.check_splits(found, classes, label, self._stored_labels)
-        if found.meta and options.resize:
-            found.warnings.append(stale_meta_warning(found.meta, "resized"))
+                class_checks.check_split_words(each, self._existing, classes)
+            class_checks.check_new_names(each, self._existing, classes)
+        class_checks.check_splits(each, classes, numbers[each.label], self._stored_labels)
+        self.reading = self._reading(each, classes, numbers)
+        self.classes, self._label = classes, label = classes, self._labelled(numbers)
+        if options.multi_label:
+            found.table = found.table.drop_columns(label_sets.NAMED)
+        others = [name for name in found.meta if name != keys.LABEL_SETS or not options.multi_label]
+        if others and options.resize:
+            found.warnings.append(stale_meta_warning(others, "resized"))
         if (found.reason < 0).any():
             sizes = balance.record_sizes(found, classes, label, options.resize)
             recorded = recorded_options.recorded(options)
@@ -195,14 +223,47 @@ class Selection:
         return set(self.found.labels).difference(classes)
 
     def _numbered(self) -> tuple[list[str], NDArray[np.int32]]:
-        """Return the dataset's classes after this commit, and each candidate's label."""
+        """Return the dataset's classes after this commit, and the label of each found name.
+
+        One more item follows those, so that the position -1, for no name, gives the label -1.
+        """
         found, first = self.found, self._options.first_label or 0
-        used = np.flatnonzero(np.bincount(found.label + 1, minlength=1)[1:])
+        used = np.flatnonzero(np.bincount(label_sets.pairs(found)[1] + 1, minlength=1)[1:])
         names = [found.labels[number] for number in used]
         classes, numbers = labels.number_classes(names, self._existing, self._listed, first)
         lookup = np.full(len(found.labels) + 1, -1, np.int32)
         lookup[used] = numbers
-        return classes, lookup[found.label]
+        return classes, lookup
+
+    def _labelled(self, numbers: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Return each candidate's label. Several labels go into their meta column instead."""
+        if self._options.multi_label:
+            label_sets.store(self.found, numbers)
+        return numbers[self.found.label]
+
+    def _reading(self, each: Candidates, classes: list[str], numbers: Any) -> dict[str, Any]:
+        """Return where each role came from, a few images, and the images by split and class."""
+        found, options, roles = self.found, self._rule, dict(self._roles)
+        if options.group_pattern:
+            roles["group"] = (
+                f"{roles.get('group', 'the key')}, by the pattern {options.group_pattern}"
+            )
+        if options.split_name:
+            roles["split"] = "--split-name"
+        elif options.split:
+            divided = "--split" + ", in each class" * bool(options.stratify)
+            roles["split"] = ", then ".join(filter(None, [roles.get("split"), divided]))
+        counts, samples = {}, list[dict[str, Any]]()
+        for number, split in enumerate(found.splits):
+            label = numbers[each.label[(each.reason < 0) & (each.split == number)]]
+            tally = np.bincount(label[label >= 0])
+            if len(live := np.flatnonzero((found.reason < 0) & (found.split == number))):
+                counts[split] = {classes[n]: int(tally[n]) for n in np.flatnonzero(tally)}
+                for row in np.unique(live[[0, len(live) // 2, -1]]) if len(samples) < 9 else ():
+                    names = [classes[n] for n in numbers[label_sets.of_row(found, row)] if n >= 0]
+                    key = found.table["key"][row].as_py()
+                    samples.append({"key": key, "split": split, "labels": names})
+        return {"roles": roles, "samples": samples, "counts": counts}
 
     def _by_split(self, rows: Mask) -> dict[str, int]:
         counts = np.bincount(self.found.split[rows], minlength=len(self.found.splits)).tolist()

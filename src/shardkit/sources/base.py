@@ -42,6 +42,7 @@ class Inventory:
     What the image is. Only `key` (large_string) is required:
 
     - `split`, `label`: names as text, plain or dictionary-encoded. A null label means none.
+    - `labels`: in place of `label` under --multi-label, a list of names. Null means unlabelled.
     - `group`: text, from the group column.
     - `reason`, `detail`: why the image is left out before it is even read; null otherwise.
     - `meta/<name>`: one for each entry of `meta`, of the type that `META_TYPES` gives it.

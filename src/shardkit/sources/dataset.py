@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.errors import DamagedDataset, UsageError
-from shardkit.format.keys import ANY_SPLIT, META_PREFIX
+from shardkit.format.keys import ANY_SPLIT, LABEL_SETS, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.reading.key_tables import check_key_tables, commit_keys, stored_exclusions
@@ -65,6 +65,8 @@ class DatasetSource:
         manifest, options = self._manifest(), self.options
         table = pa.concat_tables(listings)
         types = self._meta_types(manifest, known_meta)
+        if multi_label := manifest.multi_label:
+            types[LABEL_SETS] = manifest.meta[LABEL_SETS]
         if types:
             table = table.sort_by(_ORDER)
             stored = self._meta_rows(manifest, types)
@@ -78,15 +80,32 @@ class DatasetSource:
         label = columns.named(table["label"].to_numpy(), manifest.classes)
         table = table.drop_columns("label")
         exclusions = self._exclusions(manifest, table["key"])
+        if multi_label:
+            sets = table[META_PREFIX + LABEL_SETS].combine_chunks()
+            label = columns.named(sets.values.to_numpy(), manifest.classes)
+            table = table.drop_columns(META_PREFIX + LABEL_SETS)
+            del types[LABEL_SETS]
+        roles = {"split": "the source dataset"}
         if options.labels == "none":
-            return Inventory(table, meta=types, exclusions=exclusions)
+            return Inventory(table, meta=types, exclusions=exclusions, roles=roles)
+        if multi_label and not options.multi_label:
+            raise UsageError(
+                f"{self.root} has several labels for an image, and the destination has one. Pack "
+                "it into a new folder, or add it without labels with --labels none."
+            )
         if options.label_pattern:
             label = columns.extract(
                 label if manifest.classes else table["key"], options.label_pattern
             )
         classes = None if options.label_pattern else manifest.classes
-        table = table.append_column("label", label)
-        return Inventory(table, meta=types, classes=classes, exclusions=exclusions)
+        if multi_label:
+            names = pa.chunked_array(label).combine_chunks() if options.label_pattern else label
+            label = pa.ListArray.from_arrays(
+                sets.offsets, names.cast(pa.large_string()), mask=sets.is_null()
+            )
+        table = table.append_column("labels" if multi_label else "label", label)
+        roles["label"] = "the source dataset"
+        return Inventory(table, meta=types, classes=classes, exclusions=exclusions, roles=roles)
 
     def _exclusions(self, manifest: Manifest, stored: pa.ChunkedArray) -> set[tuple[str, str]]:
         """Return what --exclude kept out of the source, which must stay out of its repack."""

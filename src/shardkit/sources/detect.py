@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.layout import MANIFEST
@@ -57,13 +58,17 @@ def source_dataset(sources: Sequence[str], access: Access) -> Manifest | None:
 
 
 def open_source(
-    sources: Sequence[str], options: PackOptions, given: PackOptions, dataset: Manifest | None
+    sources: Sequence[str],
+    options: PackOptions,
+    given: PackOptions,
+    dataset: Manifest | None,
+    table: Any = None,
 ) -> Source:
-    """Return the source for canonical locations. With none, the rows come from a Beam pipeline."""
+    """Return the source for canonical locations. With none, a table or a pipeline has the rows."""
     if not sources:
-        from shardkit.sources.lists import RowsSource
+        from shardkit.sources.lists import RowsSource, TableSource
 
-        return RowsSource(options)
+        return RowsSource(options) if table is None else TableSource(table, options)
     if dataset:
         from shardkit.sources.dataset import open_dataset_source
 
@@ -77,7 +82,7 @@ def open_source(
             "a glob in quotes, so that the shell does not expand it; add folders with --append."
         )
     if folder.is_file(first := sources[0], options.access):
-        usual = " Give a folder of images, a glob, or a CSV, TSV, JSON Lines, Parquet or text list."
+        usual = " Give a folder of images, a glob, or a CSV, TSV, JSON, Parquet or text list."
         raise ShardkitError(
             f"{first} is a file, and no list of images.{_advice_on([first]) or usual}"
         )

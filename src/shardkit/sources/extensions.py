@@ -8,6 +8,9 @@ HEIC next to its JPEG) or masks, so there they are left out, and a warning names
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
+
+import pyarrow.compute as pc
 
 from shardkit.options import PackOptions
 from shardkit.text import commonest, counted
@@ -23,6 +26,11 @@ def taken(options: PackOptions) -> set[str]:
 def ending_in(*extensions: str) -> str:
     """Return an expression, for Python and for Arrow, for a dot and one of these in any case."""
     return rf"\.(?i:{'|'.join(extensions)})"
+
+
+def any_heic(names: Any) -> bool:
+    found = pc.match_substring_regex(names, ending_in("heic", "heif", "hif") + "$")
+    return bool(pc.any(found).as_py())
 
 
 def left_out(files: Mapping[str, int], options: PackOptions) -> str:

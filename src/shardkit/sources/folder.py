@@ -19,7 +19,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources.base import LIST_OPTIONS, SPLIT_FOLDERS, TRAINING, Inventory, refuse_options
 from shardkit.sources.columns import with_column
-from shardkit.sources.tree import OTHER_CASE, inventory_of
+from shardkit.sources.folder_layout import OTHER_CASE, inventory_of
 from shardkit.storage import (
     WORK,
     Access,
@@ -105,6 +105,8 @@ class FolderSource:
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
         found = inventory_of(listings, self.options, self._escaped)
+        if self.options.split_map and "--split-map" not in found.roles.get("split", ""):
+            raise UsageError(f"--split-map names no folder in {self.location}. Correct it.")
         own, above = (path.rpartition("/")[2].lower() for path in (self.location, self.root))
         name = own if own in SPLIT_FOLDERS else above
         unsplit = found.table["split"].null_count == len(found.table)

@@ -38,7 +38,7 @@ def preflight(job: Job) -> Run:
 def _run_of(job: Job, base: Manifest | None) -> Run:
     dataset = detect.source_dataset(job.sources, job.options.access)
     options = recorded_options.inherit(job.options, job.sources, base, dataset)
-    source = detect.open_source(job.sources, options, job.options, dataset)
+    source = detect.open_source(job.sources, options, job.options, dataset, job.table)
     if source.kind in ("folder", "dataset") and _lies_in(job.dest, job.sources[0]):
         raise UsageError(f"The destination {job.dest} lies inside the source. Put it elsewhere.")
     if base is None:

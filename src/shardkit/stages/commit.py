@@ -35,6 +35,7 @@ from shardkit.errors import (
 )
 from shardkit.format import keys, layout
 from shardkit.format.manifest import Commit, Manifest, Shard
+from shardkit.planning import label_sets
 from shardkit.planning.class_checks import LABEL_COLUMNS, classes_lost_to_skips
 from shardkit.planning.selection import stale_meta_warning
 from shardkit.reading.key_tables import key_batches
@@ -66,7 +67,8 @@ def commit(run: Run) -> Summary:
     if not pending and protocol.state_of(run.plan) is State.ABORTED:
         return _end_aborted(protocol, run, run.plan)
     manifest = protocol.publish(run.plan, pending)
-    return summary_of(run.job.dest, manifest, run.version, time.time() - run.started)
+    summary = summary_of(run.job.dest, manifest, run.version, time.time() - run.started)
+    return replace(summary, reading=run.reading)
 
 
 def _decide(protocol: CommitProtocol, run: Run, plan_id: str) -> PendingCommit | None:
@@ -196,13 +198,17 @@ def _pending_commit(
     outstanding = left_out(store, tables) if any_left_out else {}
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
-    if plan.meta and plan.kind != "dataset" and any("upright" in note for note in converted):
-        warnings.append(stale_meta_warning(plan.meta, "turned upright (see --orientation keep)"))
+    multi_label = plan.options.get("multi_label")
+    meta = [name for name in plan.meta if name != keys.LABEL_SETS or not multi_label]
+    if meta and plan.kind != "dataset" and any("upright" in note for note in converted):
+        warnings.append(stale_meta_warning(meta, "turned upright (see --orientation keep)"))
     if lost := sorted(plan.images.keys() - shards.keys()):
         warnings.append(f"Every new image of {some(lost)} was skipped: see {layout.SKIPPED}.")
     if skipped:
-        batches = (key_batches(store, *table, LABEL_COLUMNS) for table in tables.items())
-        warnings += classes_lost_to_skips(chain.from_iterable(batches), plan.classes)
+        wanted = [*LABEL_COLUMNS, label_sets.STORED] if multi_label else LABEL_COLUMNS
+        rows = chain.from_iterable(key_batches(store, *table, wanted) for table in tables.items())
+        each = map(label_sets.by_label, rows) if multi_label else rows
+        warnings += classes_lost_to_skips(each, plan.classes)
     commit = Commit(
         version=plan.version,
         plan=plan.id,

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shardkit.commit.work_files import unique
 from shardkit.errors import UsageError
@@ -14,10 +14,16 @@ from shardkit.options import PackOptions
 from shardkit.storage import Access, Store, canonical, open_store
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from shardkit.sources.base import Source
     from shardkit.stages.summary import Summary
 
 Location = str | os.PathLike[str]
+
+
+class Table(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Job:
     sources: tuple[str, ...]  # none when a Beam pipeline supplies the rows
     dest: str
     options: PackOptions
+    table: pa.Table | None = field(default=None, compare=False)  # in place of `sources`
     id: str = field(default_factory=unique)
     # A field, so that it is pickled: that is how a process learns that it is a worker.
     access: Access = field(init=False)
@@ -34,9 +41,16 @@ class Job:
 
     @classmethod
     def of(
-        cls, source: Location | Iterable[Location], dest: Location, options: Mapping[str, Any]
+        cls,
+        source: Location | Iterable[Location] | Table,
+        dest: Location,
+        options: Mapping[str, Any],
     ) -> Job:
         """Check the arguments of `pack`, without reading anything."""
+        if hasattr(source, "__arrow_c_stream__") and isinstance(dest, str | os.PathLike):
+            return cls(
+                (), canonical(dest), PackOptions.from_keywords(options), _arrow_table(source)
+            )
         several = isinstance(source, Iterable) and not isinstance(source, str | bytes | os.PathLike)
         given: list[Any] = list(source) if several else [source]  # type: ignore[arg-type]
         if not given:
@@ -52,6 +66,18 @@ class Job:
         return open_store(self.dest, self.access)
 
 
+def _arrow_table(source: Any) -> pa.Table:
+    import pyarrow as pa
+
+    try:
+        return pa.table(source)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise UsageError(
+            f"The source cannot be read as a table: {'; '.join(map(str, error.args))}. Give a "
+            "table with named columns of one type each, and paths as text."
+        ) from None
+
+
 @dataclass(frozen=True)
 class Run:
     """What each stage hands to the next. It is small, whatever the size of the source."""
@@ -64,4 +90,5 @@ class Run:
     handed_on: dict[str, Any] = field(default_factory=dict)  # options that a repack passes on
     started: float = field(default_factory=time.time)
     plan: str | None = None  # the id, once there is a plan to carry out
+    reading: dict[str, Any] = field(default_factory=dict)  # how the plan stage read the source
     summary: Summary | None = None  # set if there is nothing to write

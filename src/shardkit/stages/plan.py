@@ -31,8 +31,8 @@ from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.planning import recorded_options
 from shardkit.planning.selection import Selection, not_in_source
-from shardkit.reading.key_tables import stored_exclusions
-from shardkit.reading.manifests import find_manifest
+from shardkit.reading.key_tables import commit_keys, stored_exclusions
+from shardkit.reading.manifests import check_not_lost, find_manifest
 from shardkit.sources.detect import no_images
 from shardkit.sources.option_files import listed_classes, read_exclusions
 from shardkit.stages.begin import joined
@@ -40,7 +40,7 @@ from shardkit.stages.compare import compare
 from shardkit.stages.job import Run
 from shardkit.stages.plan_files import write_plan_files
 from shardkit.stages.summary import SplitSummary, Summary
-from shardkit.storage import Store, is_remote, request_price
+from shardkit.storage import Store, is_remote, open_store, request_price
 from shardkit.text import commonest
 
 _UNRECORDED = "With nothing to commit, {} was not recorded. Give it to the next append too."
@@ -64,6 +64,7 @@ def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
     if base:
         selection.drop_stored(compare(run, base, selection))
     selection.finish()
+    run = replace(run, reading=selection.reading)
     if run.plan:
         stored = protocol.read_plan(run.plan)
         return joined(run, stored, selection.fingerprint) if stored else run
@@ -94,12 +95,21 @@ def _select(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> Se
     options, source = run.options, run.source
     inventory = source.inventory(listings, base.meta if base else {})
     if not len(inventory.table):
+        if source.kind == "folder":  # it may be a dataset that has lost its manifest
+            check_not_lost(open_store(run.job.sources[0], options.access))
         raise no_images(run.job.sources, source.kind, inventory.ignored)
     exclusions = read_exclusions(options.exclude, options) if options.exclude else set()
     selection = Selection(inventory, source, options, base, listed_classes(options), exclusions)
     if selection.has_new_class_names():  # so most appends are spared a pass over the key tables
         earlier = stored_exclusions(run.job.store, base.commits) if base else set()
         selection.drop_false_labels(earlier)
+    if options.stratify:
+        wanted = ["key", "split", "label", "shard", "group", "reason", "detail"]
+        wanted += [keys.META_PREFIX + keys.LABEL_SETS] * bool(options.multi_label)
+        commits = [
+            c for c in (base.commits if base else ()) if "split" in recorded_options.shaped_by(c)
+        ]
+        selection.stratify(rows for c in commits for rows in commit_keys(run.job.store, c, wanted))
     return selection
 
 
@@ -232,5 +242,6 @@ def _forecast(run: Run, selection: Selection) -> Summary:
         classes=selection.classes,
         meta=selection.found.meta,
         warnings=selection.found.warnings,
+        reading=selection.reading,
         requests=requests if writes else None,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardkit.format.manifest import Manifest
 
@@ -40,6 +41,8 @@ class Summary:
     classes: list[str] = field(default_factory=list, repr=False)
     meta: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # How the source was read: `roles`, `samples` and `counts`. Empty if a stored plan was resumed.
+    reading: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     seconds: float = 0.0
     requests: dict[str, float] | None = None  # of a dry run on a bucket: reads, writes, dollars
     job_url: str | None = None  # on Dataflow

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ from shardkit.sources.base import TRAINING
 from shardkit.stages.job import Location
 from shardkit.storage import Access, open_store
 from shardkit.upkeep.duplicate_sets import REASONS, Flags, Numbers, Sets, split_ranks, to_drop
-from shardkit.upkeep.index_rows import every_shard, read_index_rows
+from shardkit.upkeep.index_rows import class_name, every_label, every_shard, read_index_rows
 from shardkit.upkeep.outputs import checked_output, write_output
 
 COLUMNS = ("key", "label", "content_hash", "group")
@@ -125,16 +126,13 @@ def audit_rows(path: str, manifest: Manifest, index_rows: pa.Table) -> tuple[Aud
 
 def _finding(manifest: Manifest, index_rows: pa.Table, sets: Sets) -> Finding:
     bounds = np.append(np.flatnonzero(sets.first), len(sets.rows))
-    splits, names = list(manifest.splits), [*manifest.classes, None]
+    splits, name = list(manifest.splits), partial(class_name, manifest)
     examples = []
     for number in np.argsort(-np.diff(bounds), kind="stable")[:_EXAMPLES]:
         one = sets.only(np.arange(bounds[number], bounds[number + 1]))
         rows = (index_rows.slice(row, 1).to_pylist()[0] for row in _examples_of(one))
         examples.append(
-            [
-                Member(splits[r["split"]], r["position"], r["key"], names[r["label"]], r["group"])
-                for r in rows
-            ]
+            [Member(splits[r["split"]], r["position"], r["key"], name(r), r["group"]) for r in rows]
         )
     return Finding(len(bounds) - 1, len(sets.rows), examples)
 
@@ -147,9 +145,9 @@ def _examples_of(one: Sets) -> list[int]:
 
 
 def _small_classes(manifest: Manifest, index_rows: pa.Table) -> dict[str, int]:
-    label, size = index_rows["label"].to_numpy(), len(manifest.classes)
-    trains = np.array([split in TRAINING for split in manifest.splits])
-    in_train = trains[index_rows["split"].to_numpy()]
+    (label, split), size = every_label(index_rows), len(manifest.classes)
+    trains = np.array([name in TRAINING for name in manifest.splits])
+    in_train = trains[split]
     overall = np.bincount(label[label >= 0], minlength=size)
     trained = np.bincount(label[in_train & (label >= 0)], minlength=size)
     counts = trained if trained.any() else overall

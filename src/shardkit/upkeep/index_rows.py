@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardkit.format.manifest import Manifest
+from shardkit.planning import label_sets
 from shardkit.progress import Progress
+from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.shards import Shards
+from shardkit.sources.columns import codes, with_column
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 
@@ -30,6 +36,7 @@ def read_index_rows(
     """Return `columns` of the chosen shards' indexes, and two more.
 
     `split` is a position in the manifest's splits, and `position` the record's place in that split.
+    With --multi-label, `labels` has each record's list, and `label` numbers the distinct lists.
     """
     places = []
     for code, (split, entries) in enumerate(manifest.splits.items()):
@@ -50,7 +57,44 @@ def read_index_rows(
         for table in indexes:
             tables.append(table)
             display.advance(1)
-    return pa.concat_tables(tables)
+    rows = pa.concat_tables(tables)
+    return _with_label_lists(store, manifest, rows) if manifest.multi_label else rows
+
+
+def class_name(manifest: Manifest, row: Mapping[str, Any]) -> str | None:
+    """Return the class of one row, or its classes with commas, or None if it is unlabelled."""
+    if row["label"] < 0:
+        return None
+    return ", ".join(manifest.classes[n] for n in row.get("labels", [row["label"]]))
+
+
+def every_label(index_rows: pa.Table) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the label and the split of each record, once for every label. -1 is no label."""
+    label, split = (index_rows[name].to_numpy() for name in ("label", "split"))
+    if "labels" not in index_rows.column_names:
+        return label, split
+    rows, label = label_sets.spread(index_rows["labels"], empty=True)
+    return np.maximum(label, -1), split[rows]
+
+
+def _with_label_lists(store: Store, manifest: Manifest, rows: pa.Table) -> pa.Table:
+    """Add the lists of labels, which the key tables have and the indexes do not."""
+    check_key_tables(store, manifest.commits)
+    wanted = ["key", "split", "shard", label_sets.STORED]
+    stored = pa.concat_tables(
+        batch.filter(batch["shard"].is_valid())
+        for commit in manifest.commits
+        for batch in commit_keys(store, commit, wanted)
+    )
+
+    def identity(split: Any, key: Any) -> Any:
+        return pc.binary_join_element_wise(split.cast(key.type), key, pa.scalar("/", key.type))
+
+    numbers = pc.index_in(stored["split"], pa.array(list(manifest.splits)))
+    at = pc.index_in(identity(rows["split"], rows["key"]), identity(numbers, stored["key"]))
+    lists = stored[label_sets.STORED].take(at)
+    spelled = pc.binary_join(lists.cast(pa.list_(pa.string())), ",")
+    return with_column(rows, "label", pa.array(codes(spelled)[0])).append_column("labels", lists)
 
 
 def _as_large_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

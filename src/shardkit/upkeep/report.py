@@ -27,7 +27,7 @@ from shardkit.storage import Access, Store, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.upkeep import report_figures as figures
 from shardkit.upkeep.audit import COLUMNS, SMALL_CLASS, Member, audit_rows
-from shardkit.upkeep.index_rows import read_index_rows
+from shardkit.upkeep.index_rows import class_name, read_index_rows
 from shardkit.upkeep.outputs import checked_output, write_output
 from shardkit.upkeep.report_figures import short, spread
 
@@ -175,12 +175,12 @@ def _converted_rows(index_rows: pa.Table) -> list[int]:
 
 
 def _cards(manifest: Manifest, index_rows: pa.Table, rows: Sequence[int]) -> list[Card]:
-    splits, names, cards = list(manifest.splits), [*manifest.classes, None], []
+    splits, cards = list(manifest.splits), []
     for number in rows:
         (row,) = index_rows.slice(number, 1).to_pylist()
         split, size = splits[row["split"]], f"{row['width']}\N{MULTIPLICATION SIGN}{row['height']}"
         spot = split, row["position"]
-        cards.append(_card(spot, names[row["label"]], row["key"], size, row["note"]))
+        cards.append(_card(spot, class_name(manifest, row), row["key"], size, row["note"]))
     return cards
 
 
@@ -191,8 +191,8 @@ def _members(members: Sequence[Member]) -> list[Card]:
     ]
 
 
-def _card(spot: Spot, class_name: str | None, key: str, *details: str | None) -> Card:
-    title = "no label" if class_name is None else short(class_name, 60)
+def _card(spot: Spot, name: str | None, key: str, *details: str | None) -> Card:
+    title = short(name, 60) if name else "no label"
     return Card(spot, title, short(key), short(", ".join(filter(None, (spot[0], *details)))))
 
 

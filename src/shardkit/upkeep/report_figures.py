@@ -21,6 +21,7 @@ from shardkit.stages.summary import added_by
 from shardkit.storage import Store
 from shardkit.text import format_size
 from shardkit.upkeep.duplicate_sets import Numbers
+from shardkit.upkeep.index_rows import every_label
 
 MOST_ROWS = 50
 
@@ -92,7 +93,7 @@ def _with_extremes(values: Numbers) -> list[int]:
 
 def class_counts(manifest: Manifest, index_rows: pa.Table) -> dict[str, Numbers]:
     """Return the records of each class in the largest splits. The last class is "no label"."""
-    label, code = index_rows["label"].to_numpy(), index_rows["split"].to_numpy()
+    label, code = every_label(index_rows)
     size, splits = len(manifest.classes) + 1, list(manifest.splits)
     return {
         split: np.bincount(label[code == splits.index(split)] % size, minlength=size)

@@ -58,6 +58,7 @@ SPELLINGS = {
     "bom.jsonl": "\ufeff" + JSONL,
     "blank-lines.json": JSONL.replace("\n", "\r\n\r\n"),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "array.json": json.dumps(ROWS, indent=1),
     "rows.parquet": parquet(ROWS),
     "zipped.parquet.gz": gzip.compress(parquet(ROWS)),
 }
@@ -158,7 +159,8 @@ def test_rows_are_numbered_as_a_spreadsheet_or_editor_shows_them(read, name, tex
         ("a.jsonl", '{"path": "cat', "JSON Lines: Unterminated string\\. Give"),
         ("a.parquet", parquet(ROWS)[:-9], "cut short"),
         ("a.jsonl", JSONL[:-9], "Row 3 of a.jsonl is not JSON Lines"),
-        ("a.json", json.dumps(ROWS), "converts a JSON array"),
+        ("a.json", json.dumps(list(LABELS)), "Row 1 .* not an object"),
+        ("a.json", json.dumps(ROWS, indent=1)[:-9], "Row 1[0-9] of a.json is not JSON"),
         ("a.parquet", parquet([{"path": "cat/1.jpg", "raw": b"x"}]), "'raw'.*--meta-columns"),
         ("a.parquet", parquet([{"image": {"bytes": b"x"}, "label": 1}]), "holds the images"),
     ],

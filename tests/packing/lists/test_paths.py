@@ -3,7 +3,7 @@ import os
 import pytest
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.sources.lists import scanning
+from shardkit.sources.lists import paths
 from tests.support.sources import write_tree
 
 
@@ -67,7 +67,7 @@ def test_only_the_folders_that_rows_name_are_listed(read):
 
 
 def test_very_many_folders_are_listed_by_their_parents(read, images, monkeypatch):
-    monkeypatch.setattr(scanning, "_MAX_FOLDERS", 2)
+    monkeypatch.setattr(paths, "_MAX_FOLDERS", 2)
     names = [f"deep/{a}/{b}/1.jpg" for a in "ab" for b in "xyz"] + ["deep/a b/1.jpg"]
     write_tree(images, dict.fromkeys(names, b"x"))
     found = read("\n".join(names), "a.txt")

@@ -1,23 +1,41 @@
-"""Sources whose images are named by rows: list files, and the rows of a Beam pipeline."""
+"""Sources whose images are named by rows: list files, tables and the rows of a Beam pipeline.
+
+`source` takes each of them through the same three steps:
+
+1. Read it into a `sheet.Sheet` (`files`, with `delimited` and `lines` for text).
+2. Give the columns their roles (`roles`).
+3. Find each row's file (`paths`), check its label and split (`labels`, `splits`), and put one row
+   for each image together (`assembly`).
+"""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardkit.sources.lists.formats import is_list_name
-
 if TYPE_CHECKING:
-    from shardkit.sources.lists.list_source import ListSource
-    from shardkit.sources.lists.rows_source import RowsSource, rows_table
+    from shardkit.sources.lists.source import ListSource, RowsSource, TableSource, rows_table
 
-__all__ = ["ListSource", "RowsSource", "is_list_name", "rows_table"]
+__all__ = ["ListSource", "RowsSource", "TableSource", "format_of", "is_list_name", "rows_table"]
 
-_LAZY = {"ListSource": "list_source", "RowsSource": "rows_source", "rows_table": "rows_source"}
+_FORMATS = {
+    "csv": "csv", "tsv": "tsv", "txt": "text", "lst": "text",
+    "json": "json", "jsonl": "json", "ndjson": "json", "parquet": "parquet",
+}  # fmt: skip
+
+
+def format_of(name: str) -> str | None:
+    """Return a list's format by its extension, in any case, gzipped or not."""
+    _, dot, extension = name.lower().removesuffix(".gz").rpartition(".")
+    return _FORMATS.get(extension) if dot else None
+
+
+def is_list_name(name: str) -> bool:
+    return format_of(name) is not None
 
 
 def __getattr__(name: str) -> Any:
     # Every pack asks `is_list_name`, and most need none of the readers.
-    if name not in _LAZY:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_module(f"{__name__}.source"), name)

@@ -1,63 +1,128 @@
-"""Reading a text list: a path a line, or `path label`, or `path label split`."""
+"""Step 1 for text that is no table: lines of `path`, `path label` or `path label split`.
+
+Both the path and the label may hold spaces, so it is the image's extension that ends the path.
+"""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TextIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardkit.sources.base import check_count
+from shardkit.errors import ShardkitError, UsageError
+from shardkit.options import PackOptions
+from shardkit.sources.base import SPLIT_FOLDERS
 from shardkit.sources.columns import flags
-from shardkit.sources.lists import vocabulary as words
-from shardkit.sources.lists.cells import NO_TEXT, TEXT, Column, matches, trimmed
-from shardkit.sources.lists.sheet import Sheet
+from shardkit.sources.lists.cells import NO_TEXT, Column, distinct, matches, trimmed
+from shardkit.sources.lists.delimited import is_line_header, is_note, table_of
+from shardkit.sources.lists.roles import EXTENSION, role_of
+from shardkit.sources.lists.sheet import LINES, Sheet
 
-_BATCH_CHARACTERS = 4 << 20
-
-# Paths and labels may both hold spaces, so it is the extension that ends the path.
-_AFTER_EXTENSION = rf'^"?(?P<path>.*?{words.EXTENSION})"?{words.SPACE}+(?P<label>.+)$'
-_AFTER_ID = rf"^(?P<path>\S+?){words.SPACE}+(?P<label>.+)$"
-_BEFORE_NUMBER = rf"^(?P<path>.+?){words.SPACE}+(?P<label>[0-9]+)$"
+_SPACE = r"[\s\xa0]"  # Arrow's \s lacks the no-break space
 
 
-def read_lines(name: str, file: TextIO) -> Sheet:
-    chunks, count = [], 0
-    while batch := file.readlines(_BATCH_CHARACTERS):
-        chunks.append(trimmed(pa.array(batch, TEXT)))
-        check_count(count := count + len(batch))
-    lines = pa.chunked_array(chunks, TEXT)
-    lines = pc.if_else(pc.starts_with(lines, "# "), NO_TEXT, lines)
-    sheet = Sheet.of_file(name, {"line": Column(lines, "text")}, np.arange(count) + 1)
-    if len(sheet) and _is_header(sheet.columns["line"].values[0].as_py()):
-        sheet = sheet.keep(np.arange(len(sheet)) > 0)
-    paths, labels = _divide(sheet.columns["line"].values)
-    columns = {"path": Column(paths, "text"), "label": Column(labels, "text")}
-    return replace(Sheet.of_file(name, columns, sheet.numbers), lines=True)
+def read_lines(name: str, lines: Iterable[str], options: PackOptions) -> Sheet:
+    """Return the columns `path` and `label`. The label may still end in a split."""
+    values = trimmed(table_of([line] for line in lines)[0])
+    values = pc.if_else(pc.starts_with(values, "# "), NO_TEXT, values)
+    sheet = Sheet.of(name, {"line": Column(values, "text")}, np.arange(len(values)) + 1)
+    start = [line.split() for line in sheet.sample("line")]
+    skipped = int(bool(start) and is_note(" ".join(start[0]), start))
+    words = list(options.columns or ())
+    top = start[skipped] if start[skipped:] and not words else []
+    if top and is_line_header(top) and not re.search(r"[0-9.]", "".join(top)):
+        words, skipped = top, skipped + 1
+    sheet = sheet.keep(np.arange(len(sheet)) >= skipped)
+
+    values = sheet.columns["line"].values
+    bare = matches(values, rf'.*{EXTENSION}"?')
+    path = pc.if_else(bare, pc.utf8_trim(values, '"'), values)
+    rest, label = pc.if_else(bare, NO_TEXT, values), pc.if_else(bare, NO_TEXT, NO_TEXT)
+    sample, told = rest.drop_null()[:1000], bool(options.columns)
+    # One way divides the whole file, so that a space in one id makes no label.
+    for pattern, share in (
+        (rf'^"?(?P<path>.*?{EXTENSION})"?{_SPACE}+(?P<label>.+)$', 0),
+        (rf"^(?P<path>.+?){_SPACE}+(?P<label>[0-9]+)$", 1 if told else 0.9),
+        (rf"^(?P<path>\S+?){_SPACE}+(?P<label>.+)$", 0 if told else 0.5),
+    ):
+        if len(options.columns or ()) != 1 and flags(matches(sample, pattern)).sum() > share * len(
+            sample
+        ):
+            parts = pc.extract_regex(rest, pattern)
+            path = pc.coalesce(pc.struct_field(parts, "path"), path)
+            label = pc.struct_field(parts, "label")
+            break
+    columns = {"path": Column(path, "text"), "label": Column(label, "text")}
+    header = {str(role_of(word)): word for word in words} | {"path": "path"}
+    return Sheet.of(name, columns, sheet.rows["number"], header=header, separator=LINES)
 
 
-def _is_header(line: str) -> bool:
-    first, *rest = line.split()
-    return words.rank(first, words.PATH_NAMES) is not None and all(
-        words.rank(word, (*words.LABEL_NAMES, words.SPLIT_NAMES)) is not None for word in rest
+def with_last_words(sheets: Sequence[Sheet], options: PackOptions) -> list[Sheet]:
+    """Take the split off the end of the labels of those sheets that were read as lines.
+
+    `freight train` alone names no split, but does beside `freight test` in another of the files.
+    """
+    rests = {n: s.columns["label"].values for n, s in enumerate(sheets) if s.separator == LINES}
+    cuts = {n: cut for n in rests if (cut := _last_word(sheets[n], options))}
+    together = all(n in cuts or not distinct(rest) for n, rest in rests.items()) and distinct(
+        *rests.values()
+    ).isdisjoint(distinct(*(cut["label"] for cut in cuts.values())))
+    finished = list(sheets)
+    for n, rest in rests.items():
+        parts = {"label": rest}
+        if n in cuts:
+            peers = list(cuts.values()) if together else [cuts[n]]
+            if "split" in sheets[n].header or _are_splits(sheets[n], cuts[n], peers):
+                parts = cuts[n]
+        columns = {"path": sheets[n].columns["path"]} | {
+            role: Column(pc.replace_substring_regex(part, '^"(.*)"$', r"\1"), "text")
+            for role, part in parts.items()
+            if part.null_count < len(part)
+        }
+        finished[n] = replace(sheets[n], columns=columns)
+    return finished
+
+
+def _last_word(sheet: Sheet, options: PackOptions) -> dict[str, Any] | None:
+    """Divide what follows the path, if its last word could be a split on every line."""
+    if options.columns and "split" not in sheet.header:
+        return None
+    words = r"\S+" if options.columns else f"(?i:{'|'.join(sorted(SPLIT_FOLDERS))})"
+    pattern, rest = rf"(?P<label>(?:.*{_SPACE})?)(?P<split>{words})", sheet.columns["label"].values
+    sample = flags(matches(rest[:1000].drop_null(), pattern))
+    if sample.sum() <= 0.75 * len(sample):
+        return None
+    parts = pc.extract_regex(rest, f"^{pattern}$")
+    cut = {role: trimmed(pc.struct_field(parts, role)) for role in ("label", "split")}
+    needed = cut["label" if options.columns and "label" in sheet.header else "split"]
+    lacking = flags(rest.is_valid()) & flags(needed.is_null())
+    if lacking.any() and (options.columns or (len(distinct(needed)) > 1 and lacking.mean() < 0.25)):
+        raise ShardkitError(
+            f"Most lines end in a split, but {sheet.place(lacking.argmax())} does not. Add it, or, "
+            "if those words belong to the labels, give --columns path,label."
+        )
+    return None if lacking.any() else cut
+
+
+def _are_splits(sheet: Sheet, cut: dict[str, Any], peers: list[dict[str, Any]]) -> bool:
+    """A last word is a split if no label ends so (val), or if one label comes with two of them."""
+    validation = matches(cut["split"], "(?i:val|valid|validation)")
+    if pc.all(pc.or_(matches(cut["label"], "-?[0-9]+"), validation)).as_py():
+        return True
+    table = pa.concat_tables(map(pa.table, peers))
+    words, labels = distinct(table["split"]), distinct(table["label"])
+    if len(words) < 2:
+        return False
+    pairs = table.drop_null().group_by(["label", "split"], use_threads=False).aggregate([])
+    if not labels or len(pairs) > len(labels) or any(w.lower().startswith("v") for w in words):
+        return True
+    raise UsageError(
+        f"The lines of {sheet.title} end in words such as {sheet.sample('label')[0]!r}, and no "
+        "label comes with two different last words. If they are splits, give --columns "
+        "path,label,split. If they belong to the labels, give --columns path,label."
     )
-
-
-def _divide(lines: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    bare = matches(lines, rf'.*{words.EXTENSION}"?')
-    lines = pc.if_else(bare, pc.utf8_trim(lines, '"'), lines)
-    rest = pc.if_else(bare, NO_TEXT, lines)
-    if rest.null_count < len(rest) and (pattern := _pattern(rest.drop_null()[:1000])):
-        parts = pc.extract_regex(rest, pattern)
-        return pc.coalesce(pc.struct_field(parts, "path"), lines), pc.struct_field(parts, "label")
-    return lines, pa.chunked_array([pa.nulls(len(lines), TEXT)])
-
-
-def _pattern(sample: pa.ChunkedArray) -> str | None:
-    """Choose one way to divide the whole file, so that a space in one id makes no label."""
-    for pattern, share in ((_AFTER_EXTENSION, 0), (_BEFORE_NUMBER, 0.9), (_AFTER_ID, 0.5)):
-        if flags(pc.match_substring_regex(sample, pattern)).mean() > share:
-            return pattern
-    return None

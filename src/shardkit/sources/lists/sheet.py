@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,57 +12,57 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.lists.cells import TEXT, Column, as_text, concatenate, joined, trimmed
+from shardkit.sources.lists.cells import TEXT, Column, joined, trimmed
 from shardkit.text import some
+
+SAMPLE_ROWS = 200  # from which the layout of a list is told
+LINES = "\n"  # the separator of a sheet that was read as lines, and not as a table
+
+# Rows are numbered as a spreadsheet shows them. A short one has fewer cells than the header.
+_ROW = np.dtype([("file", np.int32), ("number", np.int64), ("short", bool)])
+
+
+def unnamed(position: int) -> str:
+    return f"column_{position + 1}"
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """Rows are numbered as a spreadsheet shows them. A pipeline's rows have no files."""
-
     columns: dict[str, Column]
-    numbers: NDArray[np.int64]
-    files: Sequence[str] = ()
-    origins: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
-    headed: bool = True
-    lines: bool = False  # a text list, whose labels may still end in a split
-    # By file, the numbers of the rows that have fewer cells than the header.
-    short: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    rows: NDArray[Any]
+    files: Sequence[str]  # none for a pipeline's rows
+    header: Mapping[str, str]  # each column's name as it was typed; empty without a header
+    separator: str = ""  # of the cells of a text file
+    _nested: dict[str, Column] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of_file(
-        cls, name: str, columns: dict[str, Column], numbers: Any, *, headed: bool = True
-    ) -> Sheet:
+    def of(cls, file: str, columns: dict[str, Column], numbers: Any, **text: Any) -> Sheet:
         """Build the sheet of one file, without its blank rows."""
-        origins = np.zeros(len(numbers), np.int32)
-        filled = np.zeros(len(numbers), bool)
-        for column in columns.values():
+        rows, filled = np.zeros(len(numbers), _ROW), np.zeros(len(numbers), bool)
+        rows["number"], rows["short"] = numbers, np.isin(numbers, text.pop("short", ()))
+        for values, form in columns.values():
             if not filled.all():
-                values = trimmed(column.values) if column.form == "text" else column.values
-                filled |= values.is_valid().to_numpy()
-        return cls(columns, np.asarray(numbers, np.int64), [name], origins, headed).keep(filled)
+                filled |= (trimmed(values) if form == "text" else values).is_valid().to_numpy()
+        header = text.pop("header", {name: name for name in columns})
+        return cls(columns, rows, [file] if file else [], header, **text).keep(filled)
 
     @classmethod
     def combine(cls, sheets: Sequence[Sheet]) -> Sheet:
         """Stack the sheets of single files, matching columns by name."""
         filled = [sheet for sheet in sheets if len(sheet)] or sheets[:1]
-        if odd := next((s for s in filled if s.headed != filled[0].headed), None):
+        if odd := next((s for s in filled if bool(s.header) != bool(filled[0].header)), None):
             raise ShardkitError(
                 f"Only one of {filled[0].title} and {odd.title} has a header. Give all the lists "
                 "the same columns, or pack them one at a time with --append."
             )
-        names = dict.fromkeys(name for sheet in filled for name in sheet.columns)
-        return cls(
-            {n: concatenate([s.columns.get(n, len(s)) for s in filled], n) for n in names},
-            np.concatenate([sheet.numbers for sheet in sheets]),
-            [sheet.files[0] for sheet in sheets],
-            np.repeat(np.arange(len(sheets), dtype=np.int32), [len(sheet) for sheet in sheets]),
-            filled[0].headed,
-            short={name: rows for sheet in sheets for name, rows in sheet.short.items()},
-        )
+        rows = np.concatenate([sheet.rows for sheet in sheets])
+        rows["file"] = np.repeat(np.arange(len(sheets)), [len(sheet) for sheet in sheets])
+        columns = {n: _stacked(filled, n) for n in {n: 0 for s in filled for n in s.columns}}
+        header = {name: typed for sheet in filled[::-1] for name, typed in sheet.header.items()}
+        return cls(columns, rows, [sheet.files[0] for sheet in sheets], header, filled[0].separator)
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.rows)
 
     @property
     def title(self) -> str:
@@ -70,31 +71,73 @@ class Sheet:
     def keep(self, wanted: NDArray[np.bool_]) -> Sheet:
         if wanted.all():
             return self
-        mask = pa.array(wanted)
-        return replace(
-            self,
-            columns={n: Column(c.values.filter(mask), c.form) for n, c in self.columns.items()},
-            numbers=self.numbers[wanted],
-            origins=self.origins[wanted] if self.files else self.origins,
-        )
+        columns = {n: Column(c.values.filter(wanted), c.form) for n, c in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[wanted])
 
-    def is_short(self) -> NDArray[np.bool_]:
-        pairs = [
-            (n << 40) + np.array(self.short[f]) for n, f in enumerate(self.files) if f in self.short
-        ]
-        return np.isin((self.origins.astype(np.int64) << 40) + self.numbers, np.concatenate(pairs))
+    @cached_property
+    def fields(self) -> dict[str, tuple[str, ...]]:
+        """The way to each field inside a column of objects, by its dotted name."""
+        found: dict[str, tuple[str, ...]] = {}
+        for name, (values, form) in self.columns.items():
+            if form == "json" or pa.types.is_nested(values.type):
+                sample = list(Column(values.drop_null()[:SAMPLE_ROWS], form).objects())
+                found |= {".".join(way): way for way in _ways(sample, (name,))}
+        return found
+
+    def column(self, name: str) -> Column:
+        if name in self.columns:
+            return self.columns[name]
+        if name not in self._nested:
+            outer, *way = self.fields[name]
+            values = (_follow(value, way) for value in self.columns[outer].objects())
+            self._nested[name] = Column.of_objects(values, name)
+        return self._nested[name]
 
     def text(self, name: str, limit: int | None = None) -> pa.ChunkedArray:
         """Return a column, or its first rows, as trimmed text with null for a blank."""
-        values, form = self.columns[name]
-        return trimmed(as_text(Column(values[:limit], form), name))
+        return trimmed(self.column(name).take(slice(limit)).as_text(name))
 
-    def places(self, rows: NDArray[Any]) -> pa.Array:
+    def sample(self, name: str) -> list[str]:
+        """Return the first values of a column, unless it holds bytes or the like."""
+        try:
+            return list(self.text(name, SAMPLE_ROWS).drop_null().to_pylist())
+        except ShardkitError:
+            return []
+
+    def places(self, positions: NDArray[Any]) -> pa.Array:
         """Return `row 7 of train.csv` for each of these positions."""
         if not self.files:
-            return pa.repeat(pa.scalar("a row of the pipeline", TEXT), len(rows))
-        files = pa.array(self.files, TEXT).take(self.origins[rows])
-        return joined("row ", pa.array(self.numbers[rows]), " of ", files)
+            return pa.repeat(pa.scalar("a row of the pipeline", TEXT), len(positions))
+        file, number = (pa.array(self.rows[part][positions]) for part in ("file", "number"))
+        return joined("row ", number, " of ", pa.array(self.files, TEXT).take(file))
 
-    def place(self, row: int | np.integer[Any]) -> str:
-        return str(self.places(np.array([row]))[0].as_py())
+    def place(self, position: int | np.integer[Any]) -> str:
+        return str(self.places(np.array([position]))[0].as_py())
+
+
+def _stacked(sheets: Sequence[Sheet], name: str) -> Column:
+    pieces = {n: c for n, s in enumerate(sheets) if (c := s.columns.get(name)) and not c.empty}
+    if len({(piece.form, piece.values.type) for piece in pieces.values()}) > 1:
+        pieces = {n: piece.as_json(name) for n, piece in pieces.items()}
+    model, form = next(iter(pieces.values()), Column(pa.chunked_array([], TEXT), "text"))
+    chunks: list[pa.Array] = []
+    for n, sheet in enumerate(sheets):
+        chunks += pieces[n].values.chunks if n in pieces else [pa.nulls(len(sheet), model.type)]
+    return Column(pa.chunked_array(chunks, model.type), form)
+
+
+def _ways(value: Any, way: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    for item in value if isinstance(value, list) else ():
+        yield from _ways(item, way)
+    for name, item in value.items() if isinstance(value, dict) else ():
+        yield (*way, name)
+        yield from _ways(item, (*way, name))
+
+
+def _follow(value: Any, way: Sequence[str]) -> Any:
+    """Return a field of an object, or of each object in a list."""
+    if not way:
+        return value
+    if isinstance(value, list):
+        return [_follow(item, way) for item in value]
+    return _follow(value.get(way[0]), way[1:]) if isinstance(value, dict) else None

@@ -1,115 +1,176 @@
-"""Split names from a column, or from the folders of a Hugging Face dataset."""
+"""Step 3 for splits: their names from a column, and the signs of splits that nothing reads."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.errors import UsageError
-from shardkit.options import split_name
+from shardkit.format.layout import is_split_name
+from shardkit.options import PackOptions
+from shardkit.sources.base import SPLIT_FOLDERS, TRAINING
 from shardkit.sources.columns import codes, named
-from shardkit.sources.folders import TRAINING, USUAL_SPLITS
-from shardkit.sources.lists.cells import NO_TEXT, TEXT, matches
-from shardkit.sources.lists.header import SAMPLE_ROWS
+from shardkit.sources.folder_layout import mapped_folder, split_in
+from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, whole
+from shardkit.sources.lists.paths import parents
+from shardkit.sources.lists.roles import NO, UNASSIGNED, YES, Roles, squeezed
 from shardkit.sources.lists.sheet import Sheet
-from shardkit.sources.lists.vocabulary import GAP, SPLIT_WORDS, UNASSIGNED
 from shardkit.text import counted, some
 
 _MAX_SPLITS = 1000
 _FEW_SPLITS = 10
-_SPLIT_FOLDER = rf"^(?P<split>(?i:{'|'.join(sorted(SPLIT_WORDS))}))/"
+_BLANK = re.compile(f"{GAP}|{UNASSIGNED}|na|null", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"(?:is|in|for)(train|val|test)(?:ing|id|idation)?(?:image|img|set)?")
+_NUMBERED = {"partition", "subset", "set", "evaluationstatus"}  # columns that may number splits
 
 
-def read_splits(sheet: Sheet, values: Any, warnings: list[str]) -> pa.DictionaryArray | None:
-    """Return each row's split, or None if no row has one. Rows without one train."""
-    lowered = pc.utf8_lower(values)
-    blank = matches(lowered, f"(?i:{GAP})|{UNASSIGNED}|na|null")
-    lowered = pc.if_else(blank, NO_TEXT, lowered)
+def read_splits(
+    sheet: Sheet, values: Any, column: str, options: PackOptions, warnings: list[str]
+) -> pa.DictionaryArray | None:
+    """Return each row's split, or None if no row has one. Rows without one train.
+
+    The `values` are those of `column`, or names of splits if there is none.
+    """
     way_on = "Choose another column with --split-column, or give --split-column none."
-    if (count := pc.count_distinct(lowered).as_py()) > _MAX_SPLITS:
+    numbers, spellings = codes(whole(pc.utf8_lower(values)))
+    renamed = (options.split_map or _yes_or_no(column, spellings)) if column else {}
+    if len(spellings) > _MAX_SPLITS and "*" not in renamed:
         raise UsageError(
-            f"{sheet.title} names {count:,} splits, and the most is {_MAX_SPLITS:,}. {way_on}"
+            f"{sheet.title} names {len(spellings):,} splits; the most is {_MAX_SPLITS:,}. {way_on}"
         )
-    numbers, names = codes(lowered)
+    names = [
+        renamed.get(s, None if _BLANK.fullmatch(s) else renamed.get("*", s)) for s in spellings
+    ]
     for number, name in enumerate(names):
-        try:
-            split_name(name, "The split column")
-        except UsageError as error:
-            place = sheet.place((numbers == number).argmax())
-            raise UsageError(f"{error} It is in {place}. {way_on}") from None
-    if not names:
+        if name and not is_split_name(name):
+            raise UsageError(
+                f"The value {name!r} cannot name a split, in "
+                f"{sheet.place((numbers == number).argmax())}. Say what each value stands for, as "
+                f"in --split-map {shlex.quote(name + '=val,*=train')}. {way_on}"
+            )
+    if column and options.split_map and (unused := set(renamed) - {"*", *spellings}):
+        problem = (
+            f"--split-map names {some(sorted(unused))}, but {column!r} has {some(spellings, 9)}."
+        )
+        if not options.append:
+            raise UsageError(f"{problem} Correct it.")
+        warnings.append(problem)
+    if not any(names):
         return None
-    if (unassigned := numbers < 0).any():
-        home = "training" if "training" in names and "train" not in names else "train"
-        names = names if home in names else [*names, home]
-        numbers[unassigned] = names.index(home)
+    home = "training" if "training" in names and "train" not in names else "train"
+    if (
+        unassigned := (numbers < 0) | pa.array([*names, None]).is_null().to_numpy(False)[numbers]
+    ).any():
         warnings.append(
             f"{counted(int(unassigned.sum()), 'row')} without a split went to {home}, "
             f"starting with {sheet.place(unassigned.argmax())}."
         )
-    if pair := _lookalikes(names):
-        place = sheet.place((numbers == names.index(pair[1])).argmax())
-        warnings.append(f"{pair[0]} and {pair[1]} (in {place}) look alike, but are two splits.")
-    return named(numbers, names)
+    merged, final = codes(pa.array([name or home for name in (*names, None)]))
+    numbers, final = codes(named(merged[numbers], final))
+    for usual in sorted(SPLIT_FOLDERS.intersection(final)):
+        # `train` beside `training` or `trian`, but not beside `train_extra`.
+        others = [n for n in final if n != usual and n[0] == usual[0]]
+        same = [name for name in others if name in SPLIT_FOLDERS and name.startswith(usual)]
+        if close := same or get_close_matches(
+            usual, [n for n in others if usual not in n], 1, 0.75
+        ):
+            place = sheet.place((numbers == final.index(close[0])).argmax())
+            warnings.append(
+                f"{usual} and {close[0]} (in {place}) look alike, but are two splits. "
+                f"--split-map {close[0]}={usual} joins them."
+            )
+            break
+    return named(numbers, final)
 
 
-def _lookalikes(names: list[str]) -> tuple[str, str] | None:
-    """Return `train` with `training` or `trian`, but not with `train_extra`."""
-    for usual in sorted(SPLIT_WORDS.intersection(names)):
-        others = [n for n in names if n != usual and n[0] == usual[0]]
-        others = [name for name in others if name in SPLIT_WORDS or usual not in name]
-        same = [name for name in others if name in SPLIT_WORDS and name.startswith(usual)]
-        if close := same or get_close_matches(usual, others, cutoff=0.75):
-            return usual, close[0]
-    return None
+def _yes_or_no(column: str, values: Iterable[str]) -> Mapping[str, str]:
+    """Return the splits that the values of a column such as `is_valid` stand for."""
+    asked, values = _YES_OR_NO.fullmatch(squeezed(column)), list(values)
+    if not asked or not values or not all_match(values, f"{YES}|{NO}"):
+        return {}
+    yes, no = asked[1], "test" if asked[1] == "train" else "train"
+    return {value: yes if re.fullmatch(YES, value) else no for value in values}
 
 
-def folder_splits(sheet: Sheet, keys: Any, list_folders: Sequence[str]) -> Any:
+def by_place(sheet: Sheet, keys: Any, options: PackOptions) -> Any:
+    """Return what --split-map says of each row's list, or else of a folder in its key."""
+    assert options.split_map
+    renamed, (where, folders) = options.split_map, codes(parents(keys))
+    by_list = [renamed.get(file.lower()) for file in sheet.files]
+    found = [mapped_folder(folder.split("/"), renamed) for folder in folders]
+    splits = pa.array([hit and hit[1] for hit in found], TEXT).take(where)
+    if by_list:
+        splits = pc.coalesce(pa.array(by_list, TEXT).take(pa.array(sheet.rows["file"])), splits)
+    if splits.null_count == len(splits) or (splits.null_count and "*" not in renamed):
+        row = pc.index(splits.is_null(), True).as_py()
+        raise UsageError(
+            f"--split-map names neither the list nor a folder of {keys[row].as_py()}, in "
+            f"{sheet.place(row)}. Add one of them, or give the --split-column that it is for."
+        )
+    return splits.fill_null(renamed.get("*", ""))
+
+
+def by_split_folder(sheet: Sheet, keys: Any, homes: Sequence[str]) -> Any:
     """Return the split folder that holds each row's list, or else that its key starts with."""
-    homes = [folder.rpartition("/")[2].lower() for folder in list_folders]
-    by_list = pa.array([home if home in SPLIT_WORDS else None for home in homes], TEXT)
-    return pc.coalesce(pa.chunked_array([by_list.take(sheet.origins)]), _first_folders(keys))
+    by_list = pa.array([home if home.lower() in SPLIT_FOLDERS else None for home in homes], TEXT)
+    top = pc.extract_regex(keys, rf"^(?P<split>(?i:{'|'.join(sorted(SPLIT_FOLDERS))}))/")
+    return pc.coalesce(pc.struct_field(top, "split"), by_list.take(pa.array(sheet.rows["file"])))
 
 
-def unused_splits(sheet: Sheet, keys: Any) -> list[str]:
-    """Warn where the names of lists or folders suggest splits that no column gives."""
-    folders = pc.unique(_first_folders(keys)).drop_null().to_pylist()
-    stems = (re.split(r"[^a-z]+", name.rpartition("/")[2].lower()) for name in sheet.files)
-    hinted = {name.lower() for name in folders}.union(*stems) & SPLIT_WORDS
-    if not hinted.difference(TRAINING):
-        return []
-    return [
-        f"Every image goes to train, though file or folder names say {some(sorted(hinted))}. "
-        "Add a split column, or pack each list with its own --split-name and --append."
-    ]
+def unread_splits(
+    sheet: Sheet, roles: Roles, keys: Any, homes: Sequence[str], options: PackOptions
+) -> list[str]:
+    """Warn if a column, a list's name or a folder holds images out, and they train all the same."""
+    start = "--split divides every image" if options.split else "Every image goes to train"
+    instead = " in place of --split" * bool(options.split)
+    others = {roles.path, roles.label, *(".".join(way[:-1]) for way in sheet.fields.values())}
+    for name in () if options.split_column else (*sheet.columns, *sheet.fields):
+        if name not in others and (values := _split_like(sheet, name)):
+            way = f"--split-column {shlex.quote(name)}"
+            if not _yes_or_no(name, values) and not all(map(is_split_name, values)):
+                way += f" and a --split-map such as {shlex.quote(values[0] + '=train,*=val')}"
+            says = f"column {name!r} says {some(values)}"
+            return [f"{start}, though {says}. To follow it, give {way}{instead}."]
 
-
-def unused_split_columns(sheet: Sheet, columns: Sequence[str]) -> list[str]:
-    """Warn of a column that holds split names, but was not sure enough to be taken for them."""
-    for name in columns:
-        if USUAL_SPLITS.isdisjoint(pc.utf8_lower(sheet.text(name, SAMPLE_ROWS)).to_pylist()):
-            continue
-        values = pc.unique(pc.utf8_lower(sheet.text(name))).drop_null()
-        if len(values) <= _FEW_SPLITS and len(USUAL_SPLITS.intersection(values.to_pylist())) > 1:
-            return [
-                f"Every image goes to train, though column {name!r} says "
-                f"{some(sorted(values.to_pylist()))}. To follow it, name it with --split-column."
-            ]
+    lists = zip(sheet.files, homes, strict=False)
+    by_list = {file: split_in(file.rpartition("/")[2]) or split_in(home) for file, home in lists}
+    steps = {step for folder in distinct(parents(keys)) for step in folder.split("/")[:2]}
+    by_folder = {step: split_in(step) for step in sorted(steps) if _is_only_a_split(step)}
+    for places in (by_list, by_folder):
+        if held_out := [place for place, split in places.items() if split not in (None, "train")]:
+            pairs = [f"{place}={split}" for place, split in places.items() if split]
+            way = f"--split-map {shlex.quote(','.join([*pairs, '*=train']))}"
+            if len(places) == 1 and places is by_list:
+                way = f"--split-name {places[held_out[0]]}"
+            says = f"the name or folder of {some(held_out)} says otherwise"
+            return [f"{start}, though {says}. To keep those images out, give {way}{instead}."]
     return []
 
 
-def _first_folders(keys: Any) -> Any:
-    return pc.struct_field(pc.extract_regex(keys, _SPLIT_FOLDER), "split")
+def _is_only_a_split(folder: str) -> bool:
+    """Tell `val2017` and `test_images` from the class `test_tube`."""
+    rest = re.sub(r"(?i)images?|imgs?|data|set|seg|[\W\d_]", "", folder).lower()
+    return rest in SPLIT_FOLDERS or rest in ("dev", "eval")
 
 
-def labelled_rows(labels: Any, splits: Any | None) -> Any:
-    """Return which rows belong to a split in which any row has a label."""
-    has_label = codes(labels)[0] >= 0
-    numbers = np.zeros(len(labels), np.int32) if splits is None else codes(splits)[0]
-    return np.isin(numbers, np.unique(numbers[has_label]))
+def _split_like(sheet: Sheet, name: str) -> list[str]:
+    """Return the values of a column that seems to hold splits, and otherwise none."""
+    if not 0 < len(set(sheet.sample(name))) <= _FEW_SPLITS:
+        return []
+    spellings = pc.unique(sheet.text(name)).drop_null()[: _FEW_SPLITS + 1].to_pylist()
+    values, title = sorted({s.lower() for s in spellings}), name.rpartition(".")[2]
+    if len(spellings) > _FEW_SPLITS:
+        return []
+    if answers := _yes_or_no(title, values):
+        return values if set(answers.values()) - set(TRAINING) else []
+    said = [split_in(spelling) for spelling in spellings]
+    worded = set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
+    titled = squeezed(title) in _NUMBERED or split_in(title) or "split" in squeezed(title)
+    coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{YES}|{NO}")
+    return values if worded or coded else []
