@@ -1,5 +1,6 @@
 """The tests of `dataloader`. test_torch_dataset.py runs each in a process without TensorFlow."""
 
+import inspect
 import json
 import logging
 import pickle
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import shardkit
+from shardkit.loading.pixels import decode_whole
 
 
 def workers(count, context="fork", **more):
@@ -90,6 +92,58 @@ def a_pass_left_early_begins_again_and_more_than_a_peek_is_warned_of(train):
         assert (some[:1], said()) == (peek, [])
         assert keys(batches)[:5] == some
         assert "begins epoch 0 again" in said()[0]
+
+
+def a_peek_during_a_pass_moves_nothing(train):
+    batches = train.dataloader(20, as_dict=True)
+    for epoch in range(2):
+        plain = train.loader(20, epoch=epoch)
+        for batch, expected in zip(batches, plain, strict=True):
+            next(iter(batches))
+            assert batch["keys"] == expected.keys
+            assert batches.state_dict()["history"] == plain.state_dict()["history"]
+    shared = train.dataloader(20, image_size=4, **workers(1, persistent_workers=True))
+    with pytest.raises(shardkit.UsageError, match="make a second dataloader"):
+        for _ in shared:
+            next(iter(shared))
+
+
+def an_evaluation_counts_no_padding_and_no_stand_in(train):
+    def failing_decode(jpeg):
+        if jpeg == train[0].image:
+            raise ValueError("damaged")
+        return decode_whole(jpeg)
+
+    options = {"transform": lambda image: 0, "on_damage": "skip"}
+    evaluation = train.dataloader(10, shuffle=False, **options)
+    inspect.getmembers(evaluation)  # as a debugger does
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardkit.loading.decoding.decode_whole", failing_decode)
+        sound = [record.label for record in train if record.image != train[0].image]
+        assert [label for _, labels in evaluation for label in labels.tolist()] == sound
+        assert {len(labels) for _, labels in train.dataloader(10, **options)} == {10}
+    place = {"rank": 0, "world_size": 2, "shuffle": False}
+    collate = torch.utils.data.default_collate
+    *_, (images, labels) = train.dataloader(17, image_size=4, collate_fn=collate, **place)
+    assert (images.shape, labels.shape) == ((0, 3, 4, 4), (0,))
+
+
+def arguments_that_would_mislead_are_named(train):
+    with pytest.raises(shardkit.UsageError, match="Leave out sampler"):
+        train.dataloader(4, sampler=range(5))
+    with warnings() as said:
+        train.dataloader(4, sampler=None, generator=torch.Generator())
+        assert "Pass seed" in said()[0]
+
+
+def to_torch_can_be_rolled_back_to_the_end_of_the_epoch_before(train):
+    dataset = train.to_torch(20)
+    end = list(dataset)[-1]
+    dataset.set_epoch(1)
+    dataset.load_state_dict(dataset.state_dict(after=next(iter(dataset))))
+    dataset.load_state_dict(dataset.state_dict(after=end))
+    dataset.set_epoch(1)
+    assert len(dataset) == 5
 
 
 def without_shuffling_every_record_comes_once(train):

@@ -47,12 +47,20 @@ def test_ranks_stay_in_step_and_only_the_damaged_records_are_lost(
 
 
 @pytest.mark.parametrize("options", [{"image_size": 8}, {"transform": lambda i: i.resize((8, 8))}])
-def test_a_batch_without_a_sound_record_is_blank_and_unlabelled(source, dest, caplog, options):
+def test_with_no_sound_record_at_all_a_batch_is_blank_and_unlabelled(source, dest, caplog, options):
     write_tree(source, {"a/cut.jpg": jpeg(0, 64, 64)[:1200] + b"\xff\xc4\x00\x03\xff\xff\xd9"})
     inline.pack(source, dest, check="header")
     (batch,) = shardkit.open_dataset(dest)["train"].loader(1, on_damage="skip", **options)
     assert (batch.images.shape, batch.labels[0], batch.valid[0]) == ((1, 8, 8, 3), -1, False)
     assert "a/cut.jpg does not decode" in caplog.text
+
+
+def test_a_batch_without_a_sound_record_repeats_another(copy, train):
+    os.unlink(copy / SHARD)
+    options = {"on_damage": "skip", "shuffle": False, "sample_transform": lambda _, r: r.label}
+    batches = list(shardkit.open_dataset(copy)["train"].loader(1, memory="9KB", **options))
+    assert [n for n, batch in enumerate(batches) if not batch.valid[0]] == list(range(18, 36))
+    assert all(b.images[0] == b.labels[0] == train.get(b.keys[0]).label for b in batches)
 
 
 def test_damage_past_the_limit_is_raised(copy, monkeypatch):

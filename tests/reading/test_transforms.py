@@ -43,6 +43,9 @@ def test_with_image_size_a_transform_gets_the_fast_crop(split):
     (plain,) = split.loader(5, **options)
     (inverted,) = split.loader(5, transform=lambda image: 255 - np.asarray(image), **options)
     assert np.array_equal(inverted.images, 255 - plain.images)
+    (told,) = split.loader(5, transform=lambda image: image.info, **options)
+    assert np.array_equal(np.transpose(told.images["crop_box"]), plain.crop_boxes)
+    assert np.array_equal(told.images["flipped"], plain.flipped)
 
 
 def test_a_sample_transform_gets_the_record_and_may_give_ragged_results(annotated):

@@ -45,3 +45,4 @@ class Encoded(NamedTuple):
     draws: Numbers  # a number for each row, from which its crop and its transform draw
     seed: int
     epoch: int
+    spare: Rows | None = None  # one sound record, to repeat if all of these are damaged

@@ -41,7 +41,6 @@ class Effort:
     decoding: float = 0  # seconds, summed over threads
     transform: float = 0
     damage: list[str] = field(default_factory=list)  # a message for each record left out
-    padding: int = 0  # rows at the end that only fill the batch
 
     def log_damage(self) -> None:
         for message in dict.fromkeys(self.damage):
@@ -159,13 +158,14 @@ class Job:
     def result(self) -> tuple[Batch, Effort]:
         count, valid = len(self.rows), self._encoded.valid
         if len(self.damage) == count:
-            blank = self._encoded._replace(rows=_blank(self.rows), valid=0)
-            (batch, _), *_ = self.decoder.batches([blank], workers=int(self._seeded))
+            spare = self._encoded.spare
+            rows = spare.take(np.zeros(count, np.int64)) if spare else _blank(self.rows)
+            filled = self._encoded._replace(rows=rows, valid=0, spare=None)
+            (batch, _), *_ = self.decoder.batches([filled], workers=int(self._seeded))
         else:
             batch = self._batch()
         damage = [why for row, why in sorted(self.damage.items()) if row < valid]
-        # A blank batch has nothing to train on, so it is all padding.
-        effort = Effort(damage=damage, padding=count - valid * (len(self.damage) < count))
+        effort = Effort(damage=damage)
         for decoding, transform in self.seconds:
             effort.decoding += decoding
             effort.transform += transform
@@ -203,7 +203,10 @@ class Job:
         if row in self.damage:
             return None
         if self.decoder.crop:
-            return Image.fromarray(self.pixels[row])
+            image = Image.fromarray(self.pixels[row])
+            image.info["crop_box"] = tuple(self.boxes[row].tolist())
+            image.info["flipped"] = bool(self.mirrored[row])
+            return image
         try:
             return decode_whole(self.rows.images[row])
         except ValueError as error:
@@ -246,7 +249,7 @@ def _transform_of(options: LoaderOptions) -> Any:
 
 
 def _blank(rows: Rows) -> Rows:
-    """Return grey images without labels, for a batch that has no sound record to repeat."""
+    """Return grey images without labels, for when there is no sound record at all to repeat."""
     count, file = len(rows), io.BytesIO()
     Image.new("RGB", (256, 256), "grey").save(file, "JPEG")
     sides = np.full(count, 256)

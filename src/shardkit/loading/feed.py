@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from threading import Event
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -151,11 +152,15 @@ class Feed(Planner):
             traffic=self._meter.traffic,
             stopped=stopped,
         )
+        spare = None
         asked, expected = fork(map(_sorted, windows), 2)
         with closing(self.records.read((one.distinct for one in asked), reading)) as reads:
             for window, _, order in expected:
                 if (rows := next(reads, None)) is None:
                     return
+                if reading.skip_damage:
+                    sound = (row for row in range(len(rows)) if row not in rows.damage)
+                    spare = rows.take(np.fromiter(islice(sound, 1), np.int64)) or spare
                 yield [
                     Encoded(
                         rows.take(order[at : at + size]),
@@ -163,6 +168,7 @@ class Feed(Planner):
                         window.draws[at : at + size],
                         state.seed,
                         state.epoch,
+                        spare,
                     )
                     for at in range(0, len(order), size)
                 ]

@@ -111,9 +111,15 @@ class DataLoaderOptions(LoaderOptions):
     worker_init_fn: Callable[[int], None] | None = None
     timeout: float = 0
     generator: Any = None
+    sampler: None = None
 
     def __post_init__(self) -> None:
         self._set("num_workers", whole("num_workers", self.num_workers, 0, 1024))
+        if self.sampler is not None:
+            raise UsageError(
+                "dataloader shuffles and divides the records among the ranks by itself. Leave out "
+                "sampler; to draw some records more often, pass weights."
+            )
         # A loop that does not shuffle is an evaluation, which must not lose its last records.
         drop = self.shuffle if self.drop_last is None else self.drop_last
         remainder = "drop" if drop else "pad"

@@ -27,6 +27,7 @@ from shardkit.loading.torch_batches import tensor_fields, torch
 from shardkit.loading.transforms import each_column
 
 _STATE_BYTES = 1000 + 100 * MAX_CHANGES
+_STATEFUL_DATALOADER = "torchdata.stateful_dataloader.stateful_dataloader"
 _IN_WORKERS, _FINISHED = range(2)  # what is known of the last loop
 
 
@@ -123,7 +124,8 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
             return
         saved = self._feed.restore(state)
         # A StatefulDataLoader loads as its loop starts, which is after set_epoch has moved on.
-        if self.epoch != saved.epoch + 1 or len(self._feed.epoch(saved, self._place())):
+        late = self.epoch == saved.epoch + 1 and _is_called_by(_STATEFUL_DATALOADER)
+        if not late or len(self._feed.epoch(saved, self._place())):
             self._begin(saved)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,25 +12,26 @@ parts, as Lightning and accelerate sometimes do, therefore get the same batches.
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardkit.errors import UsageError
-from shardkit.loading.batch import Batch, Encoded
-from shardkit.loading.decoding import Decoder, Effort
+from shardkit.loading.batch import Encoded
+from shardkit.loading.decoding import Effort
 from shardkit.loading.feed import Feed
 from shardkit.loading.loader import Loop
 from shardkit.loading.options import DataLoaderOptions
 from shardkit.loading.records import Records
 from shardkit.loading.state import State
 from shardkit.loading.stats import Stats
-from shardkit.loading.torch_batches import tensor_fields, torch
-from shardkit.loading.transforms import each_column
+from shardkit.loading.torch_batches import torch
+from shardkit.loading.torch_workers import Maker, Parcel, Ready
 from shardkit.storage.threads import map_ahead
 
+_PEEK = 2  # batches; a pass that is left after so few was only a look at the data
 _FOR_TORCH = (
     *("pin_memory", "prefetch_factor", "persistent_workers", "multiprocessing_context"),
     *("worker_init_fn", "timeout", "generator"),
@@ -49,9 +50,13 @@ def dataloader(records: Records, options: DataLoaderOptions) -> DataLoader:
         arguments = {"pin_memory": options.pin_memory, "generator": options.generator}
     if feed.decoder.device != "cpu":
         arguments["pin_memory"] = False
+    if options.generator is not None:
+        feed.warn(
+            "generator does not choose the order or the crops. Pass seed, the same on all ranks."
+        )
     sampler = Epochs(feed)
     loader = DataLoader(
-        _Maker(feed.decoder, records, options),
+        Maker(feed.decoder, records, options),
         batch_sampler=sampler,
         collate_fn=_as_is,
         **arguments,
@@ -72,6 +77,15 @@ class Epochs(torch.utils.data.DistributedSampler):  # type: ignore[name-defined,
         self._start = feed.options.start_of(feed.options.epoch)
         self._loop: Loop | None = None
         self._spent: State | None = None  # a restored epoch that had no step left
+        self._open: list[Loop] = []  # passes that have not ended; a peek makes two
+
+    @property
+    def rank(self) -> int:
+        return self.feed.place().rank
+
+    @property
+    def num_replicas(self) -> int:
+        return self.feed.place().world_size
 
     @property
     def epoch(self) -> int:
@@ -84,7 +98,7 @@ class Epochs(torch.utils.data.DistributedSampler):  # type: ignore[name-defined,
             self._start = self._spent
         elif fresh.epoch != self._start.epoch or self._is_through():
             self._start = fresh
-        self._loop = None
+        self._loop, self._open = None, []
 
     def state_dict(self) -> dict[str, Any]:
         identity, loop = self.feed.records.identity, self._loop
@@ -96,25 +110,45 @@ class Epochs(torch.utils.data.DistributedSampler):  # type: ignore[name-defined,
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._start, self._loop, self._spent = self.feed.restore(saved), None, None
+        self._open = []
         if saved.get("finished"):
             self._start, self._spent = self.feed.options.start_of(self.epoch + 1), self._start
 
-    def begin(self, *, whole: bool = False) -> tuple[Loop, int]:
-        """Start a pass, and return it with the rank. `whole` ignores a restored position."""
+    @contextmanager
+    def passing(self, *, whole: bool = False) -> Iterator[tuple[Loop, int]]:
+        """Yield a new pass and the rank. `whole` ignores a restored position."""
         feed, place = self.feed, self.feed.place()
         feed.announce(place)
         # Lightning does not ask again after the last batch, so the steps decide.
         if self._is_through():
             self._start = feed.options.start_of(self._start.epoch + 1)
-        elif self._loop and self._loop.steps > 2 and feed.options.shuffle:  # more than a peek
+        elif self._loop and self._loop.steps > _PEEK and feed.options.shuffle and not self._open:
             feed.warn(
                 f"The last pass was left before its end, so this one begins epoch {self.epoch} "
                 "again, in the same order. To move on, call set_epoch."
             )
         if whole:
             self._start = replace(self._start, history=())
-        self._loop, self._spent = Loop(feed.epoch(self._start, place)), None
-        return self._loop, place.rank
+        loop = Loop(feed.epoch(self._start, place))
+        self._loop, self._spent = loop, None
+        self._open.append(loop)
+        try:
+            yield loop, place.rank
+            loop.finished = True
+            self._follow(loop)
+        finally:
+            self._open = [other for other in self._open if other is not loop]
+            if self._open and loop.steps <= _PEEK and not loop.finished:
+                self._follow(self._open[-1])
+
+    def step(self, loop: Loop) -> None:
+        loop.steps += 1
+        self._follow(loop)
+
+    def _follow(self, loop: Loop) -> None:
+        """Take the position from this pass, unless `set_epoch` or a load has overtaken it."""
+        if any(other is loop for other in self._open):
+            self._start, self._loop = loop.epoch.state, loop
 
     def __len__(self) -> int:
         """Return the steps of a whole epoch, even in a resumed one, as trainers expect."""
@@ -123,14 +157,15 @@ class Epochs(torch.utils.data.DistributedSampler):  # type: ignore[name-defined,
     def __iter__(self) -> Iterator[Any]:
         return self.supply or self._for_another_loader()
 
-    def _for_another_loader(self) -> Generator[_Parcel]:
+    def _for_another_loader(self) -> Generator[Parcel]:
         # Such a loader resumes by skipping batches, which it counts from the epoch's start.
-        loop, rank = self.begin(whole=True)
-        with closing(self.feed.encoded(loop.epoch, loop.epoch.windows(rank))) as encoded:
+        with (
+            self.passing(whole=True) as (loop, rank),
+            closing(self.feed.encoded(loop.epoch, loop.epoch.windows(rank))) as encoded,
+        ):
             for one in encoded:
-                loop.steps += 1
-                yield _Parcel(one)
-        loop.finished = True
+                self.step(loop)
+                yield Parcel(one)
 
     def _is_through(self) -> bool:
         return self._loop is not None and self._loop.steps == len(self._loop.epoch)
@@ -141,6 +176,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     use_stateful_dataloader = True  # has accelerate's save_state and load_state include it
     _prepared = False
+    _passes = 0
 
     @property
     def epoch(self) -> int:
@@ -172,43 +208,49 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return self._run(self.sampler)
 
     def _run(self, epochs: Epochs) -> Generator[Any]:
-        loop, rank = epochs.begin()
-        # accelerate gathers batches of one size, and then cuts the padding off the end.
-        windows = loop.epoch.windows(rank, in_order=self._prepared)
-        with (
-            closing(epochs.feed.encoded(loop.epoch, windows)) as encoded,
-            closing(epochs.feed.delivered(loop.epoch, self._made(encoded))) as batches,
-            self._within_accelerate(loop) as placed,
-        ):
-            for batch in batches:
-                loop.steps += 1
-                self.end_of_dataloader = loop.steps == len(loop.epoch)
-                yield placed(batch)
-        loop.finished = True
+        with epochs.passing() as (loop, rank), self._within_accelerate(loop) as placed:
+            # accelerate gathers batches of one size, and then cuts the padding off the end.
+            windows = loop.epoch.windows(rank, in_order=self._prepared)
+            with (
+                closing(epochs.feed.encoded(loop.epoch, windows)) as encoded,
+                closing(epochs.feed.delivered(loop.epoch, self._made(encoded))) as batches,
+            ):
+                for batch in batches:
+                    epochs.step(loop)
+                    self.end_of_dataloader = loop.steps == len(loop.epoch)
+                    yield placed(batch)
 
     def _made(self, encoded: Iterator[Encoded]) -> Generator[tuple[Any, Effort]]:
         """Run torch's own machinery, for its workers and its pinning, on our batches."""
         keep_padding = self._prepared
         supply: Generator[Any]
         if self.num_workers:
-            supply = map_ahead(lambda one: _Parcel(one).shared(keep_padding), encoded, threads=1)
+            supply = map_ahead(lambda one: Parcel(one).shared(keep_padding), encoded, threads=1)
         else:
             made = self.dataset.decoder.batches(encoded)
-            supply = (_Ready(batch, effort, keep_padding) for batch, effort in made)
+            supply = (Ready(batch, effort, keep_padding) for batch, effort in made)
         with closing(supply):
             self.sampler.supply = supply
             try:
                 batches = super().__iter__()
             finally:
                 self.sampler.supply = None
-            yield from batches
+            self._passes = own = self._passes + 1
+            for batch in batches:
+                yield batch
+                if self.persistent_workers and self._passes != own:
+                    raise UsageError(
+                        "Another pass has taken over this one's persistent workers. To look at "
+                        "batches during a pass, make a second dataloader."
+                    )
 
     # accelerate's `prepare` would divide the batches among the processes a second time. It leaves
     # alone a loader that says it is prepared, so this one then does what a prepared one does.
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        self._prepared = True  # being asked is the only sign that `prepare` was called
+        # Being asked by accelerate is the only sign that `prepare_data_loader` was called.
+        self._prepared |= sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate.")
         return True
 
     @_is_accelerate_prepared.setter
@@ -230,91 +272,6 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             yield lambda batch: accelerate.utils.send_to_device(batch, device, self.pin_memory)
         finally:
             gradients._remove_dataloader(self)
-
-
-class _Parcel:
-    """An encoded batch on its way to `_Maker`, perhaps in another process.
-
-    It is emptied when it is opened or sent, since Lightning's `predict` keeps every one.
-    """
-
-    def __init__(
-        self, encoded: Encoded, joined: Any = None, keep_padding: bool | None = None
-    ) -> None:
-        self._contents = [(encoded, joined)]
-        self.keep_padding = keep_padding  # None if another library's DataLoader asks
-
-    def shared(self, keep_padding: bool) -> _Parcel:
-        """Move the images to shared memory. Pickling them would hold the trainer's GIL."""
-        encoded, _ = self._contents.pop()
-        images = encoded.rows.images
-        data = torch.frombuffer(
-            bytearray().join([*images, b"\0"]), dtype=torch.uint8
-        )  # never empty
-        joined = data.share_memory_(), [0, *accumulate(map(len, images))]
-        return _Parcel(
-            encoded._replace(rows=replace(encoded.rows, images=[])), joined, keep_padding
-        )
-
-    def open(self) -> Encoded:
-        encoded, joined = self._contents.pop()
-        if joined:
-            data = joined[0].numpy()
-            encoded.rows.images = [data[start:end].tobytes() for start, end in pairwise(joined[1])]
-        return encoded
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Parcel, (*self._contents.pop(), self.keep_padding)
-
-
-class _Ready(NamedTuple):
-    """A batch that threads have decoded."""
-
-    batch: Batch
-    effort: Effort
-    keep_padding: bool
-
-
-class _Maker:
-    """The DataLoader's dataset. It holds nothing of the storage, so workers start quickly."""
-
-    def __init__(self, decoder: Decoder, records: Records, options: DataLoaderOptions) -> None:
-        self.decoder = decoder
-        self.classes = list(records.classes)
-        self._count = sum(span.records for span in records.spans)
-        self._as_dict, self._collate = options.as_dict, options.collate_fn
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitems__(self, item: _Parcel | _Ready) -> Any:
-        if isinstance(item, _Ready):
-            batch, effort = item.batch, item.effort
-        else:
-            info = torch.utils.data.get_worker_info()
-            ((batch, effort),) = self.decoder.batches(
-                [item.open()], info.num_workers if info else 0
-            )
-        formed = self._formed(batch, 0 if item.keep_padding else effort.padding)
-        if item.keep_padding is not None:
-            return formed, effort
-        effort.log_damage()
-        return formed
-
-    def _formed(self, batch: Batch, padding: int) -> Any:
-        columns = {name: c for name, c in tensor_fields(batch).items() if c is not None}
-        if not self._as_dict:  # a pair cannot mark padding, so the last batch is shorter
-            pair = columns["images"], columns.get("multi_hot", columns["labels"])
-            kept = len(batch) - padding
-            images, labels = each_column(lambda column: column[:kept], pair) if padding else pair
-            if self._collate is None:
-                return images, labels
-            labels = labels.tolist() if labels.ndim == 1 else labels
-            return self._collate(list(zip(images, labels, strict=True)))
-        if self._collate is None:
-            return columns
-        rows = zip(*columns.values(), strict=True)
-        return self._collate([dict(zip(columns, row, strict=True)) for row in rows])
 
 
 def _as_is(batch: Any) -> Any:
