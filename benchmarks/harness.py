@@ -1,6 +1,9 @@
 """Raw files against shards, by `shardkit bench`: on local disk, and on simulated Cloud Storage.
 
-python -m benchmarks.harness [--only local cloud] [--scale 0.1] [--out FOLDER] [--chart FILE]
+python -m benchmarks.harness [--sets photos] [--only local cloud] [--latencies 20] [--seconds 60]
+                             [--readers python torch] [--out FOLDER] [--chart FILE]
+
+The chart is the training race on local disk. It is drawn if both sets ran there, or with --chart.
 """
 
 from __future__ import annotations
@@ -20,52 +23,54 @@ from unittest.mock import patch
 from urllib.parse import quote, urlsplit
 
 import shardkit
-from benchmarks import sets
-from shardkit.bench import findings, tables
+from benchmarks import measure, sets
+from shardkit.bench import tables
+from shardkit.bench.cases import READERS
+from shardkit.bench.findings import row_name
 from shardkit.bench.report import markdown_table
-from shardkit.bench.settings import READERS, SIDES
+from shardkit.bench.results import Comparison, of_work
 from shardkit.pages import charts
 from shardkit.pages.numbers import number, percent, ratio
+from shardkit.storage import available_cores
 from tests.support.gcs_server import ServerProcess
 
-LATENCIES_MS = (1, 20, 60)
-LOCAL_SECONDS = 60
-CLOUD_SECONDS = 20
 CHART = Path(__file__).parents[1] / "docs" / "images" / "bench.svg"
 
-_PROBE_SECONDS = 1.5
+_CLOUD_SHARE = 0.4  # of --seconds, since only the Python reader runs there
+_PROBE_SECONDS = 1.0
 _PROBE_FILES = 2000
 _PROBE_RANGE = 1 << 20
-_HEADROOM = 0.7  # a side that uses more of the server's capacity may be held back by it
 
 
 class Run(NamedTuple):
     name: str
-    storage: str
     result: shardkit.Benchmark
+    latency_ms: int | None = None  # None on local disk
     capacity: dict[str, float] | None = None  # of the server, in images a second for each side
 
+    @property
+    def storage(self) -> str:
+        return "local disk" if self.latency_ms is None else f"simulated {self.latency_ms} ms"
 
-def local(name: str, scale: float, out: Path | None) -> Run:
+
+def local(name: str, given: argparse.Namespace) -> Run:
     result = shardkit.benchmark(
         sets.packed(name),
         source=sets.source(name),
-        out=out and out / f"{name}-local",
-        seconds=LOCAL_SECONDS * scale,
-        consume=4000,
+        out=given.out and given.out / f"{name}-local",
+        seconds=given.seconds,
+        readers=given.readers,
     )
-    return Run(name, "local disk", result)
+    return Run(name, result)
 
 
-def cloud(name: str, scale: float, out: Path | None) -> Iterator[Run]:
+def cloud(name: str, given: argparse.Namespace) -> Iterator[Run]:
     buckets = {"source": sets.source(name), "shards": sets.packed(name)}
-    # The server reads from disk, and must not be the one that waits for it.
-    for path in (path for folder in buckets.values() for path in folder.rglob("*.*")):
-        if path.is_file():
-            path.read_bytes()
+    for folder in buckets.values():  # the server must not be the one that waits for the disk
+        measure.warm(folder)
     with ServerProcess(buckets) as server:
-        capacity = server_capacity(server.url, name, scale)
-    for latency in LATENCIES_MS:
+        capacity = server_capacity(server.url, name)
+    for latency in given.latencies:
         with (
             ServerProcess(buckets, latency=latency / 1000) as server,
             patch.dict(os.environ, server.environment()),
@@ -73,15 +78,15 @@ def cloud(name: str, scale: float, out: Path | None) -> Iterator[Run]:
             result = shardkit.benchmark(
                 "gs://shards",
                 source="gs://source",
-                out=out and out / f"{name}-simulated-{latency}ms",
-                seconds=CLOUD_SECONDS * scale,
+                out=given.out and given.out / f"{name}-simulated-{latency}ms",
+                seconds=given.seconds * _CLOUD_SHARE,
                 readers=["python"],
                 anonymous=True,
             )
-        yield Run(name, f"simulated {latency} ms", result, capacity)
+        yield Run(name, result, latency, capacity)
 
 
-def server_capacity(url: str, name: str, scale: float) -> dict[str, float]:
+def server_capacity(url: str, name: str) -> dict[str, float]:
     """Return the images a second that the server can send to a client that does almost nothing."""
     source, extent = sets.source(name), sets.extent(name)
     paths = islice(source.glob("*/*.jpg"), _PROBE_FILES)
@@ -91,10 +96,9 @@ def server_capacity(url: str, name: str, scale: float) -> dict[str, float]:
         for shard in sets.packed(name).glob("*.tfrecord")
         for start in range(0, shard.stat().st_size, _PROBE_RANGE)
     ]
-    seconds = _PROBE_SECONDS * scale
     return {
-        "raw": _flood(url, files, 32, seconds)[0],
-        "shards": _flood(url, ranges, 8, seconds)[1] * extent.files / extent.bytes,
+        "raw": _flood(url, files, 32, _PROBE_SECONDS)[0],
+        "shards": _flood(url, ranges, 8, _PROBE_SECONDS)[1] * extent.files / extent.bytes,
     }
 
 
@@ -133,89 +137,85 @@ def _flood(
                     replies += 1
                     line.sendall(next(upcoming))
     if replies < connections:
-        raise SystemExit("The server hardly answered. Use a quieter machine or a larger --scale.")
+        raise SystemExit("The server hardly answered. Use a quieter machine.")
     return replies / elapsed, received / elapsed
 
 
-def _best(run: Run, work: str = "bytes") -> findings.Best:
-    pair = findings.best(run.result.comparisons, work)
-    if pair is None:
-        raise SystemExit(f"{run.name} on {run.storage} has no result for {work}.")
-    return pair
+def raw_ceiling(race: Comparison, latency_ms: int) -> float:
+    """Return the most raw files a second that this client could read from a server that costs
+    nothing: it is held to its requests in flight, and to the CPU that it spends on each."""
+    in_flight = max(trial.concurrency for trial in race.sweep)
+    return min(in_flight * 1000 / latency_ms, available_cores() / race.raw.cpu_seconds_per_image)
 
 
-def headline(runs: Sequence[Run]) -> tables.Table:
+def lower_bounds(runs: Sequence[Run]) -> tables.Table:
+    """The server shares the cores, and holds back both sides. So the gain that can be claimed is
+    what shards reached in spite of it, over what raw files could reach without it."""
     rows = []
     for run in runs:
-        reading, decoding = _best(run), _best(run, "decode")
-        rates = [
-            f"{tables.rate_with_range(reading.side(side))}, {READERS[reading.of(side).case.reader]}"
-            f" x{reading.side(side).concurrency}"
-            for side in SIDES
-        ]
-        gains = [
-            ratio(pair.speedup) + " (even)" * (pair.winner == "even")
-            for pair in (reading, decoding, _best(run, "random"))
-        ]
-        rows.append([run.name, run.storage, reading.cache, *rates, *gains])
-    header = ["set", "storage", "cache", "raw files", "shards", "gain", "decoding", "random access"]
-    return tables.Table("Best against best, images a second", header, rows, 3)
-
-
-def server_load(runs: Sequence[Run]) -> tables.Table:
-    rows = []
-    for run in runs:
-        for side, capacity in (run.capacity or {}).items():
-            rate = getattr(run.result.comparisons[0], side).images_per_second
-            held = "perhaps" if rate > _HEADROOM * capacity else "no"
-            used = percent(rate / capacity)
-            rows.append([run.name, run.storage, side, number(rate), number(capacity), used, held])
-    header = ["set", "storage", "side", "images/s", "server's capacity", "used", "server-limited"]
-    return tables.Table("The simulated server's headroom", header, rows, 3)
+        if run.capacity and run.latency_ms:
+            [race] = of_work(run.result.comparisons, "bytes")
+            raw, shards = race.raw.images_per_second, race.shards.images_per_second
+            ceiling = max(raw, raw_ceiling(race, run.latency_ms))
+            used = percent(raw / run.capacity["raw"]), percent(shards / run.capacity["shards"])
+            figures = *map(number, (raw, ceiling, shards)), ratio(shards / ceiling)
+            rows.append([run.name, run.storage, *figures, " / ".join(used)])
+    header = ["set", "storage", "raw files", "raw files, at most", "shards, at least"]
+    header += ["gain, at least", "server's capacity used, raw / shards"]
+    return tables.Table("Bytes only from the simulated bucket, images a second", header, rows, 2)
 
 
 def chart(runs: Sequence[Run]) -> str:
-    return charts.grouped_bars(
-        [f"{run.name}, {run.storage}" for run in runs],
-        {
-            "bytes only": [_best(run).speedup for run in runs],
-            "with decoding": [_best(run, "decode").speedup for run in runs],
-        },
-        title="Shards against raw files, best against best",
-        x_label="times as fast as raw files",
-        show=lambda gain: ratio(gain) if gain else "0",
+    races = {
+        f"{row_name(race.case).removesuffix(' training')}, {run.name}": race
+        for run in runs
+        for race in of_work(run.result.comparisons, "decode")
+    }
+    sides = {
+        "shards": [race.shards for race in races.values()],
+        "raw files": [race.raw for race in races.values()],
+    }
+    drawn = charts.grouped_bars(
+        list(races),
+        {side: [f.images_per_second for f in its] for side, its in sides.items()},
+        ranges={side: [(f.slowest, f.fastest) for f in its] for side, its in sides.items()},
+        title="How fast training is fed from shards and from raw files",
+        x_label=f"shuffled random crops of 224 pixels a second, on {available_cores()} cores",
         width=7.5,
     )
+    return str(drawn)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Raw files against shards.")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--sets", nargs="+", choices=sets.COUNTS, default=list(sets.COUNTS))
     parser.add_argument("--only", nargs="+", choices=["local", "cloud"], default=["local", "cloud"])
-    parser.add_argument("--scale", type=float, default=1, help="a fraction of the usual time")
+    parser.add_argument("--latencies", nargs="+", type=int, default=[1, 20, 60], metavar="MS")
+    parser.add_argument("--readers", nargs="+", choices=READERS, default=list(READERS))
+    parser.add_argument("--seconds", type=float, default=60, help="for each set on local disk")
     parser.add_argument("--out", type=Path, help="keep each run's report in this folder")
-    parser.add_argument("--chart", type=Path, default=CHART)
-    arguments = parser.parse_args()
+    parser.add_argument("--chart", type=Path)
+    given = parser.parse_args()
     runs: list[Run] = []
-    for name in sets.COUNTS:
+    for name in given.sets:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
-        if "local" in arguments.only:
-            runs.append(local(name, arguments.scale, arguments.out))
-        if "cloud" in arguments.only:
-            runs += cloud(name, arguments.scale, arguments.out)
+        if "local" in given.only:
+            runs.append(local(name, given))
+        if "cloud" in given.only:
+            runs += cloud(name, given)
 
-    every_case = [
-        tables.throughput(run.result)._replace(title=f"Every case: {run.name}, {run.storage}")
-        for run in runs
-        if run.capacity is None
-    ]
-    for table in (headline(runs), *every_case, server_load(runs)):
-        if table.rows:
-            print(f"### {table.title}\n\n{markdown_table(table)}\n")
     for run in runs:
-        for remark in tables.remarks(run.result):
-            print(f"- {run.name}, {run.storage}: {remark}")
-    arguments.chart.parent.mkdir(parents=True, exist_ok=True)
-    arguments.chart.write_text(chart(runs), "utf-8")
+        print(f"### {run.name}, {run.storage}, in {run.result.seconds:.0f} s\n")
+        for table in (tables.summary, tables.rounds, tables.stragglers):
+            print(markdown_table(table(run.result)), end="\n\n")
+        print("".join(f"- {remark}\n" for remark in tables.remarks(run.result)))
+    if (bounds := lower_bounds(runs)).rows:
+        print(f"### {bounds.title}\n\n{markdown_table(bounds)}")
+    on_disk = [run for run in runs if run.latency_ms is None]
+    if on_disk and (given.chart or len(on_disk) == len(sets.COUNTS)):
+        (given.chart or CHART).write_text(chart(on_disk), "utf-8")
 
 
 if __name__ == "__main__":

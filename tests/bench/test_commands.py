@@ -15,7 +15,7 @@ from shardkit.cli.app import app
 from tests.support.sources import snapshot
 
 PAGE = (Path(__file__).parents[2] / "docs/bench.md").read_text(encoding="utf-8")
-QUICK = ["--seconds", "0.2", "--readers", "python"]
+QUICK = ["--seconds", "0.2", "--readers", "python", "--repeats", "1", "--image-size", "64"]
 
 
 def invoke(*arguments):
@@ -29,34 +29,35 @@ def here(packed, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_documented_command_prints_tables_and_writes_the_report(here):
+def test_the_documented_command_prints_one_screen_and_writes_the_report(here):
     (command,) = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
     result = invoke(*shlex.split(command)[1:], *QUICK)
     saved = json.loads((here / "bench-report/results.json").read_text())
     assert result.exit_code == 0
     assert saved["verdict"] in result.stdout
-    assert re.search(r"Python, bytes, cold.* [\d.]+x +(shards|raw|even)", result.stdout)
-    assert "takes 4,000 images/s" in result.stdout
-    assert "Timing the Python reader" in result.stderr
+    assert re.search(r"Python training +[\d,.]+ +[\d,.]+ +[\d.]+x", result.stdout)
+    assert sum(-(-len(line) // 80) or 1 for line in result.stdout.splitlines()) <= 24
+    assert "takes 4,000 images/s" in (here / "bench-report/report.md").read_text()
+    assert "Race 1 of 3: Bytes only" in result.stderr
 
 
 def test_the_documented_python_runs(here, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec(code.replace("seconds=10", "seconds=0.2"), names := {})
+    exec(code.replace("seconds=10", "seconds=0.2, repeats=1, image_size=64"), names := {})
     assert names["result"].verdict in capsys.readouterr().out
 
 
 def test_json_is_all_that_stdout_holds(packed):
     result = invoke("bench", packed[1], "--json", "--concurrency", "1,3", *QUICK)
     sweep = json.loads(result.stdout)["comparisons"][0]["sweep"]
-    assert {trial["concurrency"] for trial in sweep} == {1, 3}
+    assert {trial["concurrency"] for trial in sweep if trial["side"] == "raw"} == {1, 3}
 
 
 def test_measuring_nothing_is_a_failure(packed, monkeypatch):
     monkeypatch.setattr(run, "find_spec", lambda name: None)
     result = invoke("bench", packed[1], "--readers", "torch")
     assert result.exit_code == 1
-    assert "Not run: DataLoader" in result.stdout
+    assert "Not run: PyTorch" in result.stdout
 
 
 def test_concurrency_must_be_numbers(packed):

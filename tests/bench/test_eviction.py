@@ -49,7 +49,7 @@ def test_raw_files_in_memory_are_labelled(packed):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         source = shutil.copytree(packed[0], Path(folder) / "source")
         result = shardkit.benchmark(
-            packed[1], source=source, readers="python", seconds=0.2, concurrency=[1]
+            packed[1], source=source, readers="python", seconds=0.1, repeats=1, concurrency=[1]
         )
     assert result.comparisons[0].cold_confirmed is False
     assert "could not be confirmed cold" in result.verdict

@@ -1,11 +1,17 @@
+import errno
 import json
+import os
 import shutil
+from dataclasses import replace
+from statistics import median
 
 import pytest
 from markdown_it import MarkdownIt
 
 import shardkit
+from shardkit.bench.report import write_report
 from tests.support.browser import DESKTOP, PHONE, browse  # noqa: F401
+from tests.support.sources import snapshot
 
 MARKUP = "<img src=x onerror=alert(1)> *a* [b](c) `d` | &amp; {{ 7 }} " + "long" * 30
 
@@ -14,7 +20,8 @@ MARKUP = "<img src=x onerror=alert(1)> *a* [b](c) `d` | &amp; {{ 7 }} " + "long"
 def report(packed, tmp_path_factory):
     root = tmp_path_factory.mktemp("report")
     dest = shutil.copytree(packed[1], root / MARKUP)
-    options = {"readers": "python", "seconds": 0.5, "concurrency": [1, 2], "consume": 4000}
+    options = {"readers": "python", "seconds": 0.2, "concurrency": [1, 2], "consume": 4000}
+    options["image_size"] = 64
     shardkit.benchmark(dest, out=root / "out", **options)  # its own report may be replaced
     return shardkit.benchmark(dest, out=root / "out", **options), root / "out"
 
@@ -24,14 +31,19 @@ def test_charts_render_offline_and_markup_stays_text(report, browse, width):  # 
     result, folder = report
     visit = browse(folder / "report.html", width)
     assert (visit.requests, visit.errors, visit.overflows()) == ([], [], False)
-    assert visit.page.inner_text("main > :first-child") == result.verdict
+    assert visit.page.inner_text(".lead") == result.verdict
+    raw, shards = (
+        visit.page.locator(f"main > :first-child .{side}").bounding_box()["width"]
+        for side in ("raw", "shards")
+    )
+    assert shards / raw == pytest.approx(result.training_speedups["python"], rel=0.1)
     assert visit.page.inner_text(".subtitle").endswith(MARKUP)
     assert visit.page.locator("img, script").count() == 0
     charts = visit.page.locator("svg.chart").all()
-    assert len(charts) == 6
+    assert len(charts) == 3
     for chart in charts:
         assert chart.bounding_box()["width"] > 300
-        assert chart.get_by_text("raw files").bounding_box()["height"] >= 10
+        assert chart.get_by_text("split.loader").bounding_box()["height"] >= 10
 
 
 def test_markup_stays_text_in_markdown(report):
@@ -47,9 +59,21 @@ def test_results_hold_every_trial_and_the_figures_follow_from_them(report):
     assert results["settings"]["concurrency"] == [1, 2]
     assert results["versions"]["shardkit"] == shardkit.__version__
     for comparison in results["comparisons"]:
-        assert len(comparison["sweep"]) == 4
+        assert len(comparison["sweep"]) == 3
         for side in ("raw", "shards"):
             trials = [trial for trial in comparison["trials"] if trial["side"] == side]
-            assert sorted(trial["images"] / trial["seconds"] for trial in trials) == [
+            rates = [trial["images"] / trial["seconds"] for trial in trials]
+            assert [min(rates), median(rates), max(rates)] == [
                 comparison[side][name] for name in ("slowest", "images_per_second", "fastest")
             ]
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(report, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = shutil.copytree(report[1], tmp_path / "out")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(shardkit.StorageError, match="No space left"):
+        write_report(replace(report[0], verdict="Another.", comparisons=[]), folder)
+    assert snapshot(folder) == snapshot(report[1])

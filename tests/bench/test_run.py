@@ -1,18 +1,22 @@
 import io
 import os
+import shlex
 import shutil
+import tempfile
+from importlib.util import find_spec
 
 import pytest
 from PIL import Image
 
 import shardkit
 from shardkit import DamagedDataset, ShardkitError, UsageError
-from shardkit.bench import run
+from shardkit.bench import findings, run
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 
 
 def quick(dest, **options):
     defaults = {"readers": ["python"], "seconds": 0.2, "repeats": 1, "concurrency": [2]}
+    defaults["image_size"] = 64
     return shardkit.benchmark(dest, **defaults | options)
 
 
@@ -32,12 +36,19 @@ def test_every_reader_runs_its_cases_and_nothing_is_written(packed):
     before = state()
     result = quick(packed[1], readers=["torch", "tensorflow", "python"], seconds=1)
     assert result.not_run == []
-    works = [("bytes", "cold"), ("bytes", "warm"), ("random", "cold"), ("decode", "cold")]
-    assert cases(result) == [
-        (reader, *work)
-        for reader in ("python", "tensorflow", "torch")
-        for work in works
-        if (reader, work[0]) != ("tensorflow", "random")
+    assert cases(result)[0][1:] == ("bytes", "cold")
+    assert {t.reader for t in result.comparisons[0].sweep} == {"python", "tensorflow", "torch"}
+    assert cases(result)[1:] == [
+        ("torch", "decode", "cold"),
+        ("tensorflow", "decode", "cold"),
+        ("python", "same decoder", "cold"),
+    ]
+    assert [(c.raw.pipeline, c.shards.pipeline) for c in result.comparisons[1:3]] == [
+        (
+            "ImageFolder" if find_spec("torchvision") else "Pillow in a DataLoader",
+            "split.dataloader",
+        ),
+        ("tf.data", "split.to_tf_dataset"),
     ]
     assert {"tensorflow", "torch"} <= set(result.versions)
     assert all(trial.cpu_seconds > 0 for c in result.comparisons for trial in c.trials)
@@ -57,6 +68,27 @@ def test_a_broken_framework_is_not_run_and_the_rest_are(packed, tmp_path, monkey
     result = quick(packed[1], readers=["python", "torch"])
     assert {reader for reader, *_ in cases(result)} == {"python"}
     assert "no libtorch" in result.not_run[0].reason
+    assert "Pillow in threads on raw files" in result.verdict
+
+
+def test_a_missing_kernel_is_declared(source, dest, monkeypatch):
+    small(source, dest)
+    monkeypatch.setattr(findings, "why_slow", lambda: "The kernel is not built.")
+    assert "The kernel is not built." in quick(dest).notes
+
+
+def test_the_resize_row_predicts_what_its_command_saves(source, dest, tmp_path, monkeypatch):
+    small(source, dest, {f"a/{n}.jpg": jpeg(n, 256, 256) for n in range(8)})
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    assert quick(dest, image_size=224).resizing is None
+    resizing = quick(dest, image_size=28).resizing
+    assert list(temporary.iterdir()) == []
+    *command, resized, flag = shlex.split(resizing.command)
+    assert (command, flag) == (["shardkit", "pack", str(dest)], "--resize=32")
+    shardkit.pack(dest, resized, resize=32, workers=1)
+    before, after = (shardkit.info(d)["splits"]["train"]["bytes"] for d in (dest, resized))
+    assert resizing.saved_bytes == pytest.approx(before - after, rel=0.01)
 
 
 def test_a_moved_source_needs_the_source_option(source, dest, tmp_path):
@@ -145,10 +177,8 @@ def test_cloud_storage_gets_a_request_a_file_and_no_write(packed, gcs):
         "gs://bucket/dest", source="gs://bucket/source", readers=["python", "tensorflow", "torch"]
     )
     assert [n.reader for n in result.not_run] == ["tensorflow"]
-    assert {(reader, cache) for reader, _, cache in cases(result)} == {
-        ("python", "remote"),
-        ("torch", "remote"),
-    }
+    assert {cache for *_, cache in cases(result)} == {"remote"}
+    assert set(result.training_speedups) == {"python", "torch"}
     assert {request.method for request in gcs.log} == {"GET"}
     raw = [t for c in result.comparisons for t in c.trials if t.side == "raw"]
     fetched = [r for r in gcs.log if r.kind == "media" and r.name.startswith("source/")]
@@ -170,11 +200,12 @@ def test_cloud_storage_gets_a_request_a_file_and_no_write(packed, gcs):
         {"concurrency": [0]},
         {"concurrency": [100_000]},
         {"consume": -1},
+        {"image_size": 0},
         {"out": "gs://bucket/report"},
     ],
 )
 def test_a_senseless_option_is_named(packed, option):
-    with pytest.raises(UsageError, match=f"--{next(iter(option))}"):
+    with pytest.raises(UsageError, match=f"--{next(iter(option))}".replace("_", "-")):
         quick(packed[1], **option)
 
 

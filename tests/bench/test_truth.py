@@ -1,19 +1,25 @@
 """The harness, given readers whose behaviour is known. Time passes only when they say so."""
 
 import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 
+import numpy as np
 import pytest
 
 from shardkit import ShardkitError
-from shardkit.bench import findings
-from shardkit.bench.contest import hold
-from shardkit.bench.readers.base import Reader
-from shardkit.bench.readers.threads import ThreadReader
+from shardkit.bench import accelerators, findings, run
+from shardkit.bench.cases import SIDES, Case, Settings
+from shardkit.bench.race import Entrant, Race
 from shardkit.bench.results import Scope, compare
-from shardkit.bench.settings import SIDES, Case, Settings
-from shardkit.bench.trials import Timer
+from shardkit.bench.trials import Delivery, Reader, Timer
+from shardkit.bench.with_python import PythonReader
+from shardkit.progress import Progress
 
-CASE = Case(reader="python", cache="warm")
+CASE = Case(reader="python", cache="remote")
+TRAINING = Case(reader="python", cache="remote", decode=True)
+PIXELS = np.zeros((1, 1, 1, 3), np.uint8)
 SCOPE = Scope(
     dataset="d",
     source="s",
@@ -28,35 +34,54 @@ SCOPE = Scope(
 )
 
 
+@pytest.fixture(autouse=True)
+def _no_eviction(monkeypatch):
+    monkeypatch.setattr(Timer, "_evict", lambda *_: None)
+
+
 class Scripted(Reader):
     """Delivers real images one at a time, each after `delay(side, concurrency, number)`."""
 
     name = "python"
 
     def __init__(self, sample, delay, tamper=lambda images: images):
-        super().__init__(sample)
+        super().__init__(sample, 1)
         self.delay, self.tamper = delay, tamper
         self.now = 0.0
         self.calls = []
+        self._read = cache(lambda file: sample.raw_files.read([file]))
+
+    def title(self, case, side):
+        return "a script"
+
+    def raw_levels(self, case):
+        return [1]
 
     def prepare(self, case, side, part, concurrency):
         self.calls.append((side, concurrency))
         self.now += 0.001
-        return self._deliver(side, concurrency, self.sample.originals.read(part.files()))
+        if case.decode:
+            names = self.tamper(list(range(len(part))) if side == "raw" else part.keys())
+            return self._deliver(side, concurrency, [Delivery(PIXELS, [n]) for n in names])
+        images = self.tamper([self._read(file)[0] for file in part.files()])
+        return self._deliver(side, concurrency, [Delivery([image]) for image in images])
 
-    def _deliver(self, side, concurrency, images):
-        for number, image in enumerate(self.tamper(images)):
+    def _deliver(self, side, concurrency, deliveries):
+        for number, delivery in enumerate(deliveries):
             self.now += self.delay(side, concurrency, number)
-            yield [image]
+            yield delivery
 
     def timer(self):
         return Timer(self, lambda: self.now)
 
+    def race(self, case=CASE, seconds=100, concurrency=(1,), repeats=3, others=()):
+        entrants = [Entrant(self.timer(), case, s, level) for level in concurrency for s in SIDES]
+        return Race(640, lambda: self.now).run([*entrants, *others], seconds, repeats)
 
-def race(sample, delay, case=CASE, seconds=100, **settings):
+
+def race(sample, delay, *arguments, **settings):
     reader = Scripted(sample, delay)
-    settings = Settings(**{"concurrency": [1], **settings})
-    return compare(hold(reader.timer(), case, settings, seconds, sample.images), SCOPE), reader
+    return compare(reader.race(*arguments, **settings), SCOPE), reader
 
 
 def test_a_known_delay_is_measured_as_that(sample):
@@ -90,7 +115,7 @@ def test_the_real_clocks_tell_sleep_from_work(sample):
         return 0
 
     timer = Timer(Scripted(sample, delay))
-    asleep, busy = (timer.trial(CASE, side, sample.take(8), 1) for side in SIDES)
+    asleep, busy = (timer.trial(CASE, side, 8, 1) for side in SIDES)
     assert asleep.cpu_seconds < 0.2 <= asleep.seconds
     assert busy.cpu_seconds >= 0.2
 
@@ -102,9 +127,9 @@ def test_the_same_reader_on_both_sides_comes_out_even(sample):
 
 def test_a_machine_that_slows_down_favours_neither_side(sample):
     reader = Scripted(sample, lambda *_: 0.001 * len(reader.calls))
-    contest = hold(reader.timer(), CASE, Settings(repeats=4, concurrency=[1]), 1000, 640)
-    assert [trial.side for trial in contest.finals] == ["raw", "shards", "shards", "raw"] * 2
-    found = compare(contest, SCOPE)
+    held = reader.race(seconds=1000, repeats=4)
+    assert [trial.side for trial in held.trials] == ["raw", "shards", "shards", "raw"] * 2
+    found = compare(held, SCOPE)
     assert (found.winner, found.speedup) == ("even", pytest.approx(1, abs=0.03))
 
 
@@ -124,15 +149,14 @@ def test_one_lucky_trial_does_not_pick_a_weak_level_for_raw_files(sample):
         return 0.0005 if lucky else 0.004 if level == 1 else 0.001
 
     reader = Scripted(sample, delay)
-    contest = hold(reader.timer(), CASE, Settings(concurrency=[1, 8]), 100, 640)
-    assert max(contest.sweep, key=lambda trial: trial.rate).concurrency == 1
-    assert compare(contest, SCOPE).raw.concurrency == 8
+    held = reader.race(concurrency=[1, 8])
+    assert max(held.sweep, key=lambda trial: trial.rate).concurrency == 1
+    assert compare(held, SCOPE).raw.concurrency == 8
 
 
 def test_slow_storage_gets_fewer_images_and_not_more_time(sample):
-    case = Case(reader="python", cache="remote")
-    found, reader = race(sample, lambda *_: 0.05, case, seconds=60, concurrency=[1, 2, 4])
-    assert 50 < reader.now < 66
+    found, reader = race(sample, lambda *_: 0.005, seconds=15, concurrency=[1, 2, 4])
+    assert 12.5 < reader.now < 15.5
     assert {trial.images for trial in found.trials} == {found.images}
     assert found.images < sample.images
 
@@ -151,14 +175,47 @@ def test_slow_storage_gets_fewer_images_and_not_more_time(sample):
 def test_a_reader_that_delivers_other_images_is_caught(sample, side, tamper):
     timer = Scripted(sample, lambda *_: 0.001, tamper).timer()
     with pytest.raises(ShardkitError, match="asked for 640 images"):
-        timer.trial(CASE, side, sample.take(640), 1)
+        timer.trial(CASE, side, 640, 1)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_decoding_reader_that_repeats_an_image_or_has_the_wrong_size_is_caught(sample, side):
+    reader = Scripted(sample, lambda *_: 0.001, lambda names: [names[1], *names[1:]])
+    with pytest.raises(ShardkitError, match="delivered 64 and missed 1,"):
+        reader.timer().trial(TRAINING, side, 64, 1)
+    reader.image_size = 2
+    with pytest.raises(ShardkitError, match=r"shape \(1, 1, 1, 3\)"):
+        reader.timer().trial(TRAINING, side, 64, 1)
 
 
 def test_a_failing_thread_fails_the_trial(sample, monkeypatch):
-    monkeypatch.setattr(sample.shards, "record", lambda *_: 1 / 0)
-    case = Case(reader="python", cache="warm", random=True)
+    monkeypatch.setattr(sample.raw_files, "read", lambda *_: 1 / 0)
+    monkeypatch.setattr(sample, "check_source", lambda part: None)
     with pytest.raises(ZeroDivisionError):
-        Timer(ThreadReader(sample)).trial(case, "shards", sample.take(640), 4)
+        Timer(PythonReader(sample, 8)).trial(CASE, "raw", 640, 4)
+
+
+def test_a_much_faster_side_reads_more_images(sample):
+    found, _ = race(sample, lambda side, *_: 0.01 if side == "raw" else 0.0001, seconds=10)
+    assert {(t.side, t.images) for t in found.trials} == {("raw", found.images), ("shards", 640)}
+    assert found.images < 640
+    assert found.speedup == pytest.approx(100)
+
+
+def test_a_noisy_loss_is_inconclusive_until_spare_time_settles_it(sample, target):
+    def delay(side, *_):
+        turn = [one for one, _ in reader.calls].count("shards")
+        return 0.001 if side == "raw" else 0.001 * (1.05, 1.4, 2)[turn % 3]
+
+    reader = Scripted(sample, delay)
+    whole = run._Run(target, Settings(readers=["python"]), ExitStack(), Progress())
+    whole._races.append(reader.race())
+    [found] = whole.comparisons()
+    assert (found.winner, found.speedup) == ("inconclusive", pytest.approx(1 / 1.4))
+    whole._settle(time.monotonic())
+    assert len(whole.comparisons()[0].trials) == 6
+    whole._settle(time.monotonic() + 100)
+    assert whole.comparisons()[0].winner == "raw"
 
 
 def test_requests_and_their_price_follow_from_the_split(sample):
@@ -173,33 +230,49 @@ def remote(sample, raw, shards, **case):
     return race(sample, lambda side, *_: 1 / rates[side], case)[0]
 
 
-def test_the_verdict_sets_the_best_of_all_raw_readers_against_shards(sample):
-    verdict = findings.verdict(
-        [remote(sample, 100, 9000), remote(sample, 3000, 4000, reader="torch")]
+def test_the_best_of_all_raw_readers_races_the_shards(sample):
+    slow = Scripted(sample, lambda side, *_: 1 / (100 if side == "raw" else 9000))
+    fast = Scripted(sample, lambda *_: 1 / 3000)
+    other = Entrant(fast.timer(), Case(reader="torch", cache="remote"), "raw", 1)
+    found = compare(slow.race(others=[other]), SCOPE)
+    assert (found.case.reader, found.speedup) == ("torch", pytest.approx(3))
+    assert "3.0x as fast" in findings.verdict([found])
+
+
+def test_the_verdict_is_the_training_race_and_says_when_shards_do_not_win(sample):
+    races = [remote(sample, 100, 9000), remote(sample, 2000, 1000, decode=True, reader="torch")]
+    assert findings.verdict([*races, remote(sample, 500, 520, decode=True)]) == (
+        "From Cloud Storage, shards lose: they feed PyTorch only 0.50x as fast as a script on raw "
+        "files; shards feed a training loop no faster than a script on raw files."
     )
-    assert "shards are 3.0x as fast" in verdict
-
-
-def test_raw_files_get_the_better_of_their_two_equal_cases(sample):
-    comparisons = [remote(sample, 100, 9000), remote(sample, 300, 200, random=True)]
-    assert "shards are 30x as fast" in findings.verdict(comparisons)
-
-
-def test_the_verdict_says_when_shards_do_not_win(sample):
-    verdict = findings.verdict([remote(sample, 2000, 1000), remote(sample, 500, 520, decode=True)])
-    assert "shards lose: raw files are 2.0x as fast" in verdict
-    assert verdict.endswith("with decoding on this host's cores, shards do not clearly win.")
 
 
 def test_advice_gives_idle_time_accelerators_and_the_limit(sample):
     comparisons = [remote(sample, 1000, 20_000), remote(sample, 800, 2000, decode=True)]
-    advice = [(a.idle_share, a.accelerators, a.limit) for a in findings.advise(comparisons, 4000)]
-    assert advice == [
+    advice = accelerators.advise(comparisons, 4000)
+    assert [(a.idle_share, a.accelerators, a.limit) for a in advice] == [
         pytest.approx(row)
         for row in [
             (0.75, 0.25, "storage"),
-            (0, 5, "storage"),
+            (0, 5, "none"),
             (0.8, 0.2, "storage"),
             (0.5, 0.5, "decoding"),
         ]
     ]
+
+
+def test_steady_feeders_idle_any_number_of_accelerators_alike(sample):
+    found = list(accelerators.stragglers([remote(sample, 1000, 8000, decode=True)], 4000))
+    assert [(s.accelerators, s.raw_idle_share, s.shards_idle_share) for s in found] == [
+        pytest.approx((count, 0.75, 0)) for count in (8, 256, 1024)
+    ]
+
+
+def test_a_rare_stall_idles_many_accelerators_more_than_few(sample):
+    even = remote(sample, 1000, 1000, decode=True)
+    # Both give a batch each 64 ms on average, but raw files lose half their time in one stall.
+    uneven = {"raw": [0.032] * 999 + [32.032], "shards": [0.064] * 1000}
+    trials = [replace(trial, waits=uneven[trial.side]) for trial in even.trials[:2]]
+    few, many, most = accelerators.stragglers([replace(even, trials=trials)], 500)
+    assert 0.3 < few.raw_idle_share < many.raw_idle_share <= most.raw_idle_share
+    assert (most.raw_idle_share > 0.9, most.shards_idle_share) == (True, 0)

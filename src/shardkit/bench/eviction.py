@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from shardkit.bench.originals import File
+from shardkit.bench.raw_files import File
 
 _PROBES = 24
 _PROBE_SECONDS = 0.05  # on a spinning disk, fewer probes

@@ -9,16 +9,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from shardkit.bench import tables
-from shardkit.bench.findings import best
-from shardkit.bench.results import FORMAT, Benchmark
-from shardkit.bench.settings import BATCH_SIZE
+from shardkit.bench.accelerators import PREFETCHED_BATCHES
+from shardkit.bench.cases import BATCH_SIZE
+from shardkit.bench.findings import row_name
+from shardkit.bench.results import FORMAT, Benchmark, Comparison, of_work
 from shardkit.errors import StorageError, UsageError
 from shardkit.pages import render
-from shardkit.pages.numbers import duration
-from shardkit.storage import canonical, is_remote
+from shardkit.pages.numbers import duration, number, ratio
+from shardkit.storage import Access, canonical, is_remote
 from shardkit.text import counted, printable
+from shardkit.upkeep.outputs import write_output
 
 TITLE = "Raw files against shards"
 
@@ -51,10 +54,14 @@ def claim_folder(out: str | os.PathLike[str], read_only: Sequence[str]) -> Path:
 
 
 def write_report(result: Benchmark, folder: Path) -> None:
-    with _writing(folder):
-        (folder / "results.json").write_text(json.dumps(asdict(result)) + "\n", "utf-8")
-        (folder / "report.md").write_text(_markdown(result), "utf-8")
-        (folder / "report.html").write_text(_html(result), "utf-8")
+    """Each file is written whole or not at all."""
+    texts = {
+        "results.json": json.dumps(asdict(result)) + "\n",
+        "report.md": _markdown(result),
+        "report.html": _html(result),
+    }
+    for name, text in texts.items():
+        write_output(str(folder / name), [text.encode()], Access())
 
 
 def markdown_table(table: tables.Table) -> str:
@@ -74,27 +81,70 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _html(result: Benchmark) -> str:
-    from shardkit.bench.plots import sections
-
     return render(
         "bench.html",
         title=TITLE,
         result=result,
-        reading=best(result.comparisons, "bytes"),
-        decoding=best(result.comparisons, "decode"),
+        bars=_bars(result),
+        summary=tables.summary(result),
+        stragglers=tables.stragglers(result),
+        projection=_projection(result),
         remarks=tables.remarks(result),
-        sections=sections(result),
-        tables=tables.tables(result),
+        sweeps=[(row_name(race.case), _sweep(race)) for race in tables.in_order(result)],
+        details=tables.details(result),
         method=_method(result),
         facts=_facts(result),
     )
 
 
+def _bars(result: Benchmark) -> list[dict[str, Any]]:
+    """The opening picture: a group of bars for each training race, all on one scale."""
+    groups = []
+    for race in of_work(result.comparisons, "decode") or result.comparisons[:1]:
+        doubt = f" ({race.winner})" if race.winner in ("even", "inconclusive") else ""
+        bars = [
+            ("raw", f"Today: {race.raw.pipeline} on raw files", race.raw.images_per_second, ""),
+            ("shards", "With shards", race.shards.images_per_second, ratio(race.speedup) + doubt),
+        ]
+        groups.append({"name": row_name(race.case), "bars": bars})
+    if resizing := result.resizing:
+        name = f"With shards resized to {resizing.shorter_side} pixels"
+        gain = f"{ratio(resizing.speedup)} more"
+        bar = "resized", name, resizing.images_per_second, gain
+        groups.append({"name": "One step further", "bars": [bar]})
+    return groups
+
+
+def _sweep(race: Comparison) -> str:
+    from shardkit.pages import charts  # matplotlib takes half a second to load
+
+    trials = sorted(race.sweep, key=lambda trial: trial.side == "raw")
+    return charts.bars(
+        [t.pipeline + f", {t.concurrency}" * bool(t.concurrency) for t in trials],
+        [trial.rate for trial in trials],
+        title=f"{row_name(race.case)}: the sweep",
+        x_label="images a second",
+    )
+
+
+def _projection(result: Benchmark) -> str:
+    pace = "takes what raw files give on average, so any idle time there comes from uneven waits"
+    if result.settings.consume:
+        pace = f"takes {number(result.settings.consume)} images a second"
+    return (
+        "A projection, not a measurement. Accelerators that train together all wait for the "
+        f"slowest batch. Here each {pace}. Each has a host like this one, which replays the "
+        f"measured waits and keeps at least {PREFETCHED_BATCHES} batches ahead. Storage is assumed "
+        "not to slow down under the load, and waits too rare for a short run to meet are missing."
+    )
+
+
 def _markdown(result: Benchmark) -> str:
-    blocks = [f"# {TITLE}", f"**{_text(result.verdict)}**", _bullets(tables.remarks(result))]
-    for table in tables.tables(result):
-        blocks += [f"## {table.title}", markdown_table(table)]
-    blocks += ["## Method", _bullets(_method(result))]
+    blocks = [f"# {TITLE}", f"**{_text(result.verdict)}**"]
+    blocks += [_bullets([*tables.remarks(result), *result.next_steps])]
+    for table in (tables.summary(result), tables.stragglers(result), *tables.details(result)):
+        blocks += [f"## {table.title}", markdown_table(table)] if table.rows else []
+    blocks += ["## Method", _bullets([*_method(result), _projection(result)])]
     blocks += ["## This run", _bullets([f"{name}: {value}" for name, value in _facts(result)])]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -110,20 +160,23 @@ def _text(text: str) -> str:
 def _method(result: Benchmark) -> list[str]:
     return [
         tables.sampled(result),
-        "In each case the same kind of reader reads the same images from both sides. Raw files "
-        "come in shuffled order. Shards are read front to back, except in the random case, which "
-        "makes one read a record through the index. Every record's checksum is checked.",
-        "A sweep and a play-off find each side's best concurrency. The two then take turns at "
-        f"it, {counted(result.settings.repeats, 'time')} each. A side wins only by a tenth or "
-        "more, with ranges that do not overlap. The verdict takes each side's best reader.",
-        "Every delivered image is hashed on the clock, and the hashes must match the index. The "
-        "raw file of a converted image has no stored hash, and is counted instead.",
+        f"Both sides are shuffled. In a training race, both give batches of {BATCH_SIZE} random "
+        f"crops, mirrored at random, as uint8 images of {result.settings.image_size} pixels. "
+        "shardkit checks every record's checksum; nothing checks raw files.",
+        "The same-decoder race gives raw files shardkit's decoder and threads, so its gain is that "
+        "of storage. The rest of a training race's gain is put down to decoding.",
+        "Raw files get their best reader and concurrency, by a sweep and a play-off. shardkit's "
+        "loaders run with their defaults. The sides then take turns, at least "
+        f"{counted(result.settings.repeats, 'time')} each. A side wins only by a tenth or more, "
+        "and with 90% confidence.",
+        "Every trial must deliver each of its images once: by hash for bytes, and by name, shape "
+        "and type for decoded batches.",
         "Before a cold trial, its files are dropped from the page cache, and probes confirm that "
         "reads reach the device. Directory entries and inodes stay cached, which favours raw "
         "files. Caches in a disk, a hypervisor or a server are out of reach.",
-        "Listing files, loading indexes and starting workers are off the clock. The wait "
-        "for the first read is on it, which weighs most on the faster side.",
-        "Decoding is at full size, by Pillow or by TensorFlow, without augmentation.",
+        "Listing files, loading indexes and starting workers are off the clock. The wait for the "
+        "first batch is on it, which weighs most on shards: they first fill a shuffle window.",
+        "The --resize row packs a few images into a temporary folder, and loads them from there.",
         f"A wait is the time from one batch of {BATCH_SIZE} images to the next, for a consumer "
         "that takes them at once. An epoch is the split's records at the measured rate.",
         "Requests are one for each raw file, or one for each index and each 8 MiB of shard, at "

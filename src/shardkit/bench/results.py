@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import Literal
 
 import numpy as np
 
-from shardkit.bench.contest import Contest, NotRun
-from shardkit.bench.settings import Case, Settings, Side
+from shardkit.bench.cases import SIDES, Case, Settings, Side
+from shardkit.bench.race import Race
 from shardkit.bench.trials import Trial
-from shardkit.storage.base import REMOTE_READ_BYTES
-from shardkit.storage.prices import request_price
+from shardkit.storage import REMOTE_READ_BYTES, request_price
 
 FORMAT = "shardkit-bench"
 
-Winner = Literal["shards", "raw", "even"]
+Winner = Literal["shards", "raw", "even", "inconclusive"]
 
-_EVEN_WITHIN = 1.1
+_MARGIN = 1.1  # by which a side must lead to win
+_EVEN_WITHIN = 1.2
+_DOUBT_OF_ONE_ROUND = 1.5
+# Student's t for 90% confidence, from 2 rounds up. More rounds use the last.
+_STUDENT = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,8 @@ class Scope:
 class Figures:
     """One side at its best concurrency: medians over the repeats, and the range of the rate."""
 
-    concurrency: int
+    pipeline: str
+    concurrency: int  # 0 for shardkit's loaders, which run with their defaults
     images_per_second: float
     slowest: float
     fastest: float
@@ -59,11 +64,12 @@ class Figures:
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     case: Case
-    images: int
+    images: int  # that both sides read in each trial; a much faster side reads more as well
     cold_confirmed: bool | None
     raw: Figures
     shards: Figures
     speedup: float
+    speedup_range: tuple[float, float]  # 90% confidence
     winner: Winner
     sweep: list[Trial]
     playoff: list[Trial]
@@ -82,7 +88,38 @@ class Advice:
     images_per_second: float
     idle_share: float
     accelerators: float
-    limit: Literal["storage", "decoding"]
+    limit: Literal["storage", "decoding", "none"]  # "none" if the accelerator never waits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stragglers:
+    """A projection: the share of time that accelerators in lockstep would wait for images."""
+
+    reader: str
+    accelerators: int
+    consume: float  # the images a second that each takes
+    raw_idle_share: float
+    shards_idle_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resizing:
+    """`split.loader` on a few images, as they are stored and after `pack --resize`."""
+
+    shorter_side: int
+    images: int
+    images_per_second_before: float
+    images_per_second: float
+    speedup: float
+    saved_share: float  # of the shards' bytes
+    saved_bytes: int  # projected to the whole split
+    command: str
+
+
+@dataclass(frozen=True)
+class NotRun:
+    reader: str  # or "resize"
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +127,14 @@ class Benchmark:
     format: str = FORMAT
     format_version: int = 1
     verdict: str
-    speedup: float | None  # the best reader of shards over the best of raw files, bytes only
+    speedup: float | None  # `split.loader` over the best reader of raw files, bytes only
+    training_speedups: dict[str, float]  # by reader: shards over its usual pipeline, decoded
+    storage_speedup: float | None  # the part of those that is left with one decoder on both sides
     notes: list[str]
+    next_steps: list[str]
     advice: list[Advice]
+    stragglers: list[Stragglers]
+    resizing: Resizing | None
     not_run: list[NotRun]
     scope: Scope
     settings: Settings
@@ -103,40 +145,54 @@ class Benchmark:
     comparisons: list[Comparison]
 
 
-def compare(contest: Contest, scope: Scope) -> Comparison:
-    raw, shards = _figures(contest, "raw", scope), _figures(contest, "shards", scope)
-    evictions = [trial.evicted for trial in contest.finals if trial.evicted is not None]
+def of_work(comparisons: Sequence[Comparison], work: str) -> list[Comparison]:
+    return [comparison for comparison in comparisons if comparison.case.work == work]
+
+
+def compare(race: Race, scope: Scope) -> Comparison:
+    raw, shards = ([trial for trial in race.trials if trial.side == side] for side in SIDES)
+    evictions = [trial.evicted for trial in race.trials if trial.evicted is not None]
+    speedup = median(t.rate for t in shards) / median(t.rate for t in raw)
+    low, high = _confidence([ours.rate / its.rate for its, ours in zip(raw, shards, strict=True)])
     return Comparison(
-        case=contest.case,
-        images=contest.finals[0].images,
+        case=race.case,
+        images=min(trial.images for trial in race.trials),
         cold_confirmed=all(evictions) if evictions else None,
-        raw=raw,
-        shards=shards,
-        speedup=shards.images_per_second / raw.images_per_second,
-        winner=winner(raw, shards),
-        sweep=contest.sweep,
-        playoff=contest.playoff,
-        trials=contest.finals,
+        raw=_figures(raw, scope),
+        shards=_figures(shards, scope),
+        speedup=speedup,
+        speedup_range=(low, high),
+        winner=_winner(speedup, low, high),
+        sweep=race.sweep,
+        playoff=race.playoff,
+        trials=race.trials,
     )
 
 
-def winner(raw: Figures, shards: Figures) -> Winner:
-    """A side wins by a tenth or more, and only if its slowest trial beat the other's fastest."""
+def _confidence(gains: list[float]) -> tuple[float, float]:
+    """Return the range that holds the true gain, given the gain in each round."""
+    if len(gains) == 1:
+        return gains[0] / _DOUBT_OF_ONE_ROUND, gains[0] * _DOUBT_OF_ONE_ROUND
+    logs = [math.log(gain) for gain in gains]
+    doubt = _STUDENT[: len(logs) - 1][-1] * stdev(logs) / math.sqrt(len(logs))
+    return math.exp(fmean(logs) - doubt), math.exp(fmean(logs) + doubt)
 
-    def beats(one: Figures, other: Figures) -> bool:
-        margin = one.images_per_second / other.images_per_second
-        return margin >= _EVEN_WITHIN and one.slowest > other.fastest
 
-    return "shards" if beats(shards, raw) else "raw" if beats(raw, shards) else "even"
+def _winner(speedup: float, low: float, high: float) -> Winner:
+    if speedup >= _MARGIN:
+        return "shards" if low > 1 else "inconclusive"
+    if speedup <= 1 / _MARGIN:
+        return "raw" if high < 1 else "inconclusive"
+    return "even" if low >= 1 / _EVEN_WITHIN and high <= _EVEN_WITHIN else "inconclusive"
 
 
-def _figures(contest: Contest, side: Side, scope: Scope) -> Figures:
-    trials = [trial for trial in contest.finals if trial.side == side]
+def _figures(trials: list[Trial], scope: Scope) -> Figures:
     rates = [trial.rate for trial in trials]
     waits = [wait for trial in trials for wait in trial.waits]
     p50, p99 = np.percentile(waits, [50, 99]).tolist() if waits else (None, None)
-    requests = _epoch_requests(contest.case, side, scope)
+    requests = _epoch_requests(trials[0].side, scope)
     return Figures(
+        pipeline=trials[0].pipeline,
         concurrency=trials[0].concurrency,
         images_per_second=median(rates),
         slowest=min(rates),
@@ -152,8 +208,8 @@ def _figures(contest: Contest, side: Side, scope: Scope) -> Figures:
     )
 
 
-def _epoch_requests(case: Case, side: Side, scope: Scope) -> int:
+def _epoch_requests(side: Side, scope: Scope) -> int:
     if side == "raw":
         return scope.records
     blocks = math.ceil(scope.bytes / scope.shards / REMOTE_READ_BYTES) * scope.shards
-    return scope.shards + (scope.records if case.random else min(blocks, scope.records))
+    return scope.shards + min(blocks, scope.records)

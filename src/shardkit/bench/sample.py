@@ -1,33 +1,38 @@
 """The images that a run may read: the first records of a few shards, and their raw files.
 
-Packing shuffles, so the start of a shard is a random sample, and any reader can read just that.
+Packing shuffles, so the start of a shard is a random sample. A trial reads a *part* of the sample:
+as a list of raw files, or as a `Split` of just those records, which the real loaders read in place.
 """
 
 from __future__ import annotations
 
-import math
+import os
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from shardkit.bench.machine import memory_bytes
-from shardkit.bench.originals import NAME_THE_SOURCE, File, Originals, main_commits
-from shardkit.bench.settings import Side
+from shardkit.bench.cases import Side
+from shardkit.bench.raw_files import NAME_THE_SOURCE, File, RawFiles, main_commits
+from shardkit.dataset.splits import Split, StoredSplit
 from shardkit.errors import NotFound, ShardkitError
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import Checksum, Manifest
 from shardkit.reading.index import Index
 from shardkit.reading.key_tables import commit_keys
 from shardkit.reading.shards import Shards
-from shardkit.storage import Store, is_remote
+from shardkit.storage import Store, Traffic, is_remote
 from shardkit.storage.threads import map_ahead
+
+T = TypeVar("T")
 
 MOST_IMAGES = 200_000
 MOST_BYTES = 2_000_000_000
@@ -35,6 +40,10 @@ MOST_BYTES = 2_000_000_000
 _SIDE_BY_SIDE = 8  # shards that even a small trial spreads over, so that readers can overlap them
 _MOST_SHARDS = 128
 _KEY_GROUPS = 8  # of the key table: the bound on looking up the sizes of converted images
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Target:
 class Rows:
     """The sampled start of one shard."""
 
+    table: pa.Table
     index: Index
     files: list[File]
     digests: list[bytes]
@@ -61,7 +71,7 @@ class Sample:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.shards = Shards(target.store, target.manifest, target.split)
-        self.originals = Originals(target.source)
+        self.raw_files = RawFiles(target.source)
         self._commits = main_commits(target.manifest, target.split)
         self.rows: dict[int, Rows] = {}
         chosen = self._choose()
@@ -74,15 +84,16 @@ class Sample:
         return (self.target.source if side == "raw" else self.target.store).remote
 
     def take(self, count: int) -> Part:
-        """Return about `count` images. A smaller part lies wholly within a larger one."""
-        everything, runs = list(self.rows.values()), []
-        for first in range(0, len(everything), _SIDE_BY_SIDE):
-            group = everything[first : first + _SIDE_BY_SIDE]
-            held = sum(len(rows.index) for rows in group)
-            if count > 0:
-                runs += [(r, math.ceil(len(r.index) * min(count, held) / held)) for r in group]
-            count -= held
-        return Part(self, runs)
+        """Return `count` images, or all. A smaller part lies wholly within a larger one."""
+        counts = np.bincount(self._turns[:count]).tolist()
+        return Part(self, [(r, n) for r, n in zip(self.rows.values(), counts, strict=False) if n])
+
+    @cached_property
+    def _turns(self) -> NDArray[np.int64]:
+        """Which shard gives each image as a part grows: a few side by side, then the next few."""
+        sizes = [len(rows.index) for rows in self.rows.values()]
+        due = [n // _SIDE_BY_SIDE + np.arange(size) / size for n, size in enumerate(sizes)]
+        return np.repeat(range(len(sizes)), sizes)[np.concatenate(due).argsort(kind="stable")]
 
     def check_source(self, part: Part) -> None:
         """Raise unless each raw file of `part` is there, as it was packed."""
@@ -91,7 +102,7 @@ class Sample:
             rows, row = place
             path, size = rows.files[row]
             try:
-                [data] = self.originals.read([(path, 0)])
+                [data] = self.raw_files.read([(path, 0)])
             except (NotFound, FileNotFoundError, NotADirectoryError):
                 fault = "is missing"
             except OSError as error:
@@ -120,7 +131,7 @@ class Sample:
         manifest, split = self.target.manifest, self.target.split
         numbers = [n for commit in self._commits for n in manifest.added(commit.version, split)]
         random.Random(0).shuffle(numbers)
-        # A warm trial needs both copies of the sample to stay in memory.
+        # Reading the sample should not push all else out of the page cache.
         most_bytes = min(MOST_BYTES, memory_bytes() // 8)
         chosen: list[tuple[int, int]] = []
         left, most_of_one = 1.0, 1 / min(len(numbers), _SIDE_BY_SIDE)
@@ -140,12 +151,12 @@ class Sample:
     def _rows(self, shard: int, table: pa.Table) -> Rows:
         converted = table["note"].is_valid().to_pylist()
         files = [
-            (self.originals.path(key), self._source_sizes.get(key, 0) if changed else size)
+            (self.raw_files.path(key), self._source_sizes.get(key, 0) if changed else size)
             for key, size, changed in zip(
                 table["key"].to_pylist(), table["image_length"].to_pylist(), converted, strict=True
             )
         ]
-        return Rows(Index(shard, table), files, table["content_hash"].to_pylist(), converted)
+        return Rows(table, Index(shard, table), files, table["content_hash"].to_pylist(), converted)
 
     @cached_property
     def _source_sizes(self) -> dict[str, int]:
@@ -179,13 +190,35 @@ class Part:
 
     def files(self) -> list[File]:
         """Return the raw files in shuffled order, as training reads them."""
-        files = [file for rows, count in self.runs for file in rows.files[:count]]
-        return [files[place] for place in _shuffled(len(files))]
+        return _shuffled([file for rows, count in self.runs for file in rows.files[:count]])
 
-    def places(self) -> list[tuple[int, int]]:
-        """Return each record's shard and row, in the order of `files`."""
-        places = [(rows.index.shard, row) for rows, count in self.runs for row in range(count)]
-        return [places[place] for place in _shuffled(len(places))]
+    def sizes(self) -> list[tuple[int, int] | None]:
+        """Return the width and height of each of `files`, or None where packing changed it."""
+        return _shuffled(
+            [
+                None if rows.converted[row] else (rows.index.width[row], rows.index.height[row])
+                for rows, count in self.runs
+                for row in range(count)
+            ]
+        )
+
+    def image_bytes(self, side: Side) -> int:
+        """A converted image whose raw file is of unknown size counts with its stored size."""
+        return sum(
+            (side == "raw" and rows.files[row][1]) or rows.index.image_length[row]
+            for rows, count in self.runs
+            for row in range(count)
+        )
+
+    def keys(self) -> list[str]:
+        return [key for rows, count in self.runs for key in rows.index.keys_of(0, count)]
+
+    def split(self) -> Split:
+        """Return a split of these records alone."""
+        shards = _Starts(self)
+        split = StoredSplit(shards.store, shards.manifest, shards.split)
+        vars(split)["_shards"] = shards
+        return split
 
     def spans(self) -> list[tuple[str, int]]:
         """Return each shard's full name, and how many of its bytes the part covers."""
@@ -212,6 +245,32 @@ class Part:
         return max((expected - Counter(delivered)).total(), len(self) - len(delivered))
 
 
-def _shuffled(count: int) -> list[int]:
-    order: list[int] = np.random.default_rng(0).permutation(count).tolist()
-    return order
+class _Starts(Shards):
+    """The shards of a part, each seeming to end where the part does. The indexes are in memory."""
+
+    def __init__(self, part: Part) -> None:
+        whole, manifest = part.sample.shards, part.sample.target.manifest
+        self._names = [whole.name(rows.index.shard) for rows, _ in part.runs]
+        self._tables = [rows.table.slice(0, count) for rows, count in part.runs]
+        entries = []
+        for (rows, count), (_, size) in zip(part.runs, part.spans(), strict=True):
+            entry = whole.entries[rows.index.shard]
+            data = Checksum(size, rows.index.crc32c[count - 1])
+            # An index of no bytes is always taken whole, and so never looked for in the store.
+            entries.append(entry._replace(records=count, data=data, index=Checksum(0, 0)))
+        commit = replace(manifest.commits[0], shards={whole.split: len(entries)})
+        manifest = replace(manifest, commits=[commit], splits={whole.split: entries})
+        super().__init__(whole.store, manifest, whole.split)
+
+    def name(self, shard: int) -> str:
+        return self._names[shard]
+
+    def table(self, shard: int, columns: Sequence[str] = ()) -> pa.Table:
+        return self._tables[shard]
+
+    def metered(self, traffic: Traffic) -> Shards:
+        return self  # a trial counts for itself
+
+
+def _shuffled(items: list[T]) -> list[T]:
+    return [items[place] for place in np.random.default_rng(0).permutation(len(items)).tolist()]

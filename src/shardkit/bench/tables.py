@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from shardkit.bench.findings import cache_label
-from shardkit.bench.results import Benchmark, Comparison, Figures
-from shardkit.bench.settings import READERS, SIDE_NAMES, SIDES
+from shardkit.bench.accelerators import COUNTS
+from shardkit.bench.cases import READERS, SIDE_NAMES, SIDES
+from shardkit.bench.findings import row_name
+from shardkit.bench.results import Benchmark, Comparison, Figures, of_work
 from shardkit.pages.numbers import compact, dollars, duration, number, percent, ratio
 from shardkit.text import counted, format_size
 
@@ -18,9 +19,57 @@ class Table(NamedTuple):
     left: int  # how many columns are text
 
 
-def case_name(comparison: Comparison) -> str:
-    case = comparison.case
-    return f"{READERS[case.reader]}, {case.work}, {cache_label(comparison)}"
+def in_order(result: Benchmark) -> list[Comparison]:
+    """Return the training races first, and then those that explain them."""
+    works = "decode", "same decoder", "bytes"
+    return [race for work in works for race in of_work(result.comparisons, work)]
+
+
+def summary(result: Benchmark) -> Table:
+    rows = [
+        [
+            row_name(race.case),
+            number(race.raw.images_per_second),
+            number(race.shards.images_per_second),
+            ratio(race.speedup),
+            _meaning(result, race),
+        ]
+        for race in in_order(result)
+    ]
+    if resizing := result.resizing:
+        smaller = f", {percent(round(resizing.saved_share, 2))} smaller"
+        rows.append(
+            [
+                f"With --resize {resizing.shorter_side}",
+                "",
+                number(resizing.images_per_second),
+                ratio(resizing.speedup),
+                f"over these shards{smaller * (resizing.saved_share > 0)}",
+            ]
+        )
+    header = ["images a second", "raw files", "shards", "gain", "which is"]
+    return Table("The races", header, rows, 1)
+
+
+def _meaning(result: Benchmark, race: Comparison) -> str:
+    if race.winner in ("even", "inconclusive"):
+        return race.winner
+    if race.case.work == "decode" and (storage := result.storage_speedup):
+        return f"storage {ratio(storage)}, decoding {ratio(race.speedup / storage)}"
+    return {"same decoder": "storage alone", "bytes": "what GPU decoding sees"}.get(
+        race.case.work, ""
+    )
+
+
+def stragglers(result: Benchmark) -> Table:
+    rows = []
+    for first in range(0, len(result.stragglers), len(COUNTS)):
+        its = result.stragglers[first : first + len(COUNTS)]
+        shares = [(one.raw_idle_share, one.shards_idle_share) for one in its]
+        cells = [" / ".join(percent(round(share, 2)) for share in pair) for pair in shares]
+        rows.append([f"{READERS[its[0].reader]} at {number(its[0].consume)}/s", *cells])
+    header = ["accelerators in step", *(f"{count:,}" for count in COUNTS)]
+    return Table("Projected idle time, on raw files / on shards", header, rows, 1)
 
 
 def rate_with_range(figures: Figures) -> str:
@@ -28,29 +77,30 @@ def rate_with_range(figures: Figures) -> str:
     return f"{number(figures.images_per_second)} ({low}-{high})"
 
 
-def throughput(result: Benchmark) -> Table:
+def rounds(result: Benchmark) -> Table:
     rows = [
         [
-            case_name(c),
-            f"{c.images:,}",
-            rate_with_range(c.raw),
-            rate_with_range(c.shards),
-            ratio(c.speedup),
-            c.winner,
+            row_name(race.case),
+            f"{race.images:,}",
+            str(len(race.trials) // 2),
+            rate_with_range(race.raw),
+            rate_with_range(race.shards),
+            f"{ratio(race.speedup)} ({'-'.join(map(ratio, race.speedup_range))})",
+            race.winner,
         ]
-        for c in result.comparisons
+        for race in in_order(result)
     ]
-    header = ["case", "images", "raw files", "shards", "gain", "winner"]
+    header = ["race", "images", "rounds", "raw files", "shards", "gain (90% sure)", "winner"]
     return Table("Images a second: median (range)", header, rows, 1)
 
 
 def costs(result: Benchmark) -> Table:
-    header = ["case", "side", "concurrency", "MB/s", "CPU/image", "first batch", "p50 wait"]
+    header = ["race", "pipeline", "concurrency", "MB/s", "CPU/image", "first batch", "p50 wait"]
     header += ["p99 wait", "epoch"]
     rows = []
-    for comparison in result.comparisons:
+    for race in in_order(result):
         for side in SIDES:
-            figures = comparison.side(side)
+            figures = race.side(side)
             times = (
                 figures.cpu_seconds_per_image,
                 figures.first_batch_seconds,
@@ -60,9 +110,9 @@ def costs(result: Benchmark) -> Table:
             )
             rows.append(
                 [
-                    case_name(comparison) if side == "raw" else "",
-                    side,
-                    str(figures.concurrency),
+                    row_name(race.case) if side == "raw" else "",
+                    figures.pipeline,
+                    str(figures.concurrency or "default"),
                     number(figures.megabytes_per_second),
                     *("n/a" if seconds is None else duration(seconds) for seconds in times),
                 ]
@@ -71,11 +121,11 @@ def costs(result: Benchmark) -> Table:
 
 
 def requests(result: Benchmark) -> Table:
-    ways = {}
-    for comparison in result.comparisons:
-        ways["raw files"] = comparison.raw
-        ways["shards, random access" if comparison.case.random else "shards"] = comparison.shards
-    rows = [[way, f"{f.epoch_requests:,}", dollars(f.epoch_dollars)] for way, f in ways.items()]
+    rows = [
+        [SIDE_NAMES[side], f"{figures.epoch_requests:,}", dollars(figures.epoch_dollars)]
+        for race in result.comparisons[:1]
+        for side, figures in zip(SIDES, (race.raw, race.shards), strict=True)
+    ]
     return Table("An epoch on Cloud Storage, projected", ["from", "requests", "price"], rows, 1)
 
 
@@ -93,12 +143,13 @@ def advice(result: Benchmark) -> Table:
     return Table(title, ["from", "limit", "idle", "accelerators fed"], rows, 2)
 
 
-def tables(result: Benchmark) -> list[Table]:
-    return [table for make in (throughput, advice, costs, requests) if (table := make(result)).rows]
+def details(result: Benchmark) -> list[Table]:
+    return [table for make in (advice, rounds, costs, requests) if (table := make(result)).rows]
 
 
 def sampled(result: Benchmark) -> str:
-    scope, sizes = result.scope, [comparison.images for comparison in result.comparisons] or [0]
+    scope = result.scope
+    sizes = [trial.images for race in result.comparisons for trial in race.trials] or [0]
     span = f"{min(sizes):,} to " * (min(sizes) < max(sizes)) + counted(max(sizes), "image")
     shards = counted(scope.sampled_shards, "shard")
     return (
@@ -109,4 +160,5 @@ def sampled(result: Benchmark) -> str:
 
 
 def remarks(result: Benchmark) -> list[str]:
-    return [*result.notes, *(f"Not run: {READERS[n.reader]} ({n.reason})." for n in result.not_run)]
+    names = {**READERS, "resize": "--resize"}
+    return [*result.notes, *(f"Not run: {names[n.reader]} ({n.reason})." for n in result.not_run)]

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
+import sys
+import textwrap
 from typing import TYPE_CHECKING
 
 import click
@@ -20,19 +23,20 @@ if TYPE_CHECKING:
 @click.option("--source", metavar="FOLDER", help="Where the raw files are, if they have moved.")
 @click.option("--out", metavar="FOLDER", help="Write results.json, report.md and report.html here.")
 @click.option("--seconds", default=60.0, metavar="N", help="About how long to run.")
-@click.option(
-    "--repeats", default=3, metavar="N", help="Trials of each side at its best concurrency."
-)
+@click.option("--repeats", default=3, metavar="N", help="Rounds of each race; close ones get more.")
 @click.option(
     "--readers",
     default="python,tensorflow,torch",
     metavar="NAMES",
     help="The readers to time, with commas.",
 )
-@click.option("--concurrency", metavar="N,N,...", help="The levels to sweep, such as 1,8,64.")
+@click.option(
+    "--concurrency", metavar="N,N,...", help="Levels to try on raw files, such as 1,8,64."
+)
 @click.option(
     "--consume", type=float, metavar="RATE", help="Images/s that one accelerator takes, for advice."
 )
+@click.option("--image-size", default=224, metavar="N", help="The side of the decoded images.")
 @JSON
 @cloud_options
 def command(
@@ -44,11 +48,12 @@ def command(
     readers: str,
     concurrency: str | None,
     consume: float | None,
+    image_size: int,
     json: bool,
     anonymous: bool,
     billing_project: str | None,
 ) -> None:
-    """Measure how much faster shards read than the raw files."""
+    """Measure how much faster shards feed training than the raw files do."""
     from shardkit.bench.run import benchmark
 
     result = benchmark(
@@ -60,6 +65,7 @@ def command(
         readers=[name.strip() for name in readers.split(",")],
         concurrency=() if concurrency is None else _levels(concurrency),
         consume=consume,
+        image_size=image_size,
         anonymous=anonymous,
         billing_project=billing_project,
         progress=True,
@@ -72,21 +78,34 @@ def command(
         raise SystemExit(1)
 
 
-def show_result(result: Benchmark, out: str | None, *, brief: bool = False) -> None:
+def show_result(result: Benchmark, out: str | None) -> None:
+    """Print one screen: the verdict, the rows behind it, and what to do next."""
     from shardkit.bench import tables
 
-    for table in tables.tables(result)[: 1 if brief else None]:
-        show(table.title)
-        show_table(table.header, table.rows, left=table.left)
+    _show_wrapped(result.verdict)
+    if (races := tables.summary(result)).rows:
         show()
-    if result.comparisons:
-        show(tables.sampled(result))
-    for remark in tables.remarks(result):
-        show(remark)
+        show_table(races.header, races.rows)
+    if (idle := tables.stragglers(result)).rows:
+        show()
+        show(idle.title)
+        show_table(idle.header, idle.rows)
     show()
-    show(result.verdict)
+    for remark in tables.remarks(result):
+        _show_wrapped(remark)
+    for step in result.next_steps:
+        show(step)  # unwrapped, so that a command can be copied
     if out:
         show(f"Report: {os.path.join(out, 'report.html')}")
+    elif result.comparisons:
+        show("For a report with charts and every figure, add --out FOLDER.")
+
+
+def _show_wrapped(text: str) -> None:
+    """Break at words on a terminal. Elsewhere a sentence stays one line, for grep."""
+    width = shutil.get_terminal_size().columns
+    for line in textwrap.wrap(text, width) if sys.stdout.isatty() else [text]:
+        show(line)
 
 
 def _levels(text: str) -> list[int]:

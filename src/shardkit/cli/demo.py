@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import random
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,9 +18,11 @@ from shardkit.cli.help import Command
 from shardkit.errors import DamagedDataset, StorageError, UsageError
 
 IMAGES = 8000
-SECONDS = 6.0
+SECONDS = 8.0
 
 _MARK = ".shardkit-demo"
+_CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 60}
+_LONGEST_SIDE = 256
 
 
 @click.command("demo", cls=Command)
@@ -54,7 +59,7 @@ def command(folder: str, json: bool) -> None:
     verification = shardkit.verify(dest)
     if not verification.ok:
         raise DamagedDataset(f"{dest} is damaged. Run `shardkit repair {shlex.quote(str(dest))}`.")
-    warn("4/4 Reading raw files against shards")
+    warn("4/4 Racing raw files against shards")
     result = shardkit.benchmark(
         dest, source=images, out=out, seconds=SECONDS, readers=["python"], progress=True
     )
@@ -64,7 +69,7 @@ def command(folder: str, json: bool) -> None:
         )
     else:
         show()
-        show_result(result, str(out), brief=True)
+        show_result(result, str(out))
         show("On your own images: shardkit pack SOURCE DEST, then shardkit bench DEST")
 
 
@@ -77,11 +82,34 @@ def _claim(root: Path) -> None:
 
 def _draw(images: Path) -> None:
     """Add the pictures that are missing, each whole or not at all."""
-    from shardkit.bench.pictures import pictures
-
     pending = images.parent / f"{_MARK}.pending"
-    for name, data in pictures(IMAGES):
+    for name, data in _pictures(IMAGES):
         if not (path := images / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             pending.write_bytes(data)
             pending.rename(path)
+
+
+def _pictures(count: int) -> Iterator[tuple[str, bytes]]:
+    """Yield names and JPEGs of coloured shapes on a grainy ground, the same on every call."""
+    from PIL import Image, ImageDraw
+
+    chance, shapes = random.Random(0), list(_CORNERS)
+    side = _LONGEST_SIDE
+    grain = Image.frombytes("L", (side, side), chance.randbytes(side * side)).convert("RGB")
+    for number in range(count):
+        shape = shapes[number % len(shapes)]
+        width, height = chance.randint(96, side), chance.randint(96, side)
+        picture = Image.new("RGB", (width, height), _colour(chance, 150, 255))
+        radius = chance.randint(20, min(width, height) // 2)
+        centre = chance.randint(radius, width - radius), chance.randint(radius, height - radius)
+        ImageDraw.Draw(picture).regular_polygon(
+            (*centre, radius), _CORNERS[shape], chance.randrange(360), _colour(chance, 0, 140)
+        )
+        encoded = io.BytesIO()
+        Image.blend(picture, grain.crop((0, 0, width, height)), 0.1).save(encoded, "JPEG")
+        yield f"{shape}/{number:05d}.jpg", encoded.getvalue()
+
+
+def _colour(chance: random.Random, low: int, high: int) -> tuple[int, int, int]:
+    return chance.randint(low, high), chance.randint(low, high), chance.randint(low, high)

@@ -27,7 +27,6 @@ from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 from shardkit.errors import ShardkitError
-from shardkit.storage.machine import available_cores as available_cores  # MOVED
 
 T = TypeVar("T")
 R = TypeVar("R")

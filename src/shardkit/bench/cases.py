@@ -12,26 +12,34 @@ Side = Literal["raw", "shards"]
 SIDES: tuple[Side, Side] = ("raw", "shards")
 SIDE_NAMES = {"raw": "raw files", "shards": "shards"}
 
-READERS = {"python": "Python", "tensorflow": "tf.data", "torch": "DataLoader"}
+READERS = {"python": "Python", "tensorflow": "TensorFlow", "torch": "PyTorch"}
 BATCH_SIZE = 64
+UNTUNED = 0  # as a concurrency: the reader's own default
 
 _MOST_SECONDS = 86_400
 _MOST_REPEATS = 100
 _MOST_CONCURRENCY = 512
+_LARGEST_IMAGE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """One way to read, which both sides follow."""
+    """What one race compares. Both sides are always shuffled.
+
+    bytes           the encoded images only: the fastest of all readers against `split.loader`
+    decode          the training race: a framework's usual pipeline against shardkit's for it
+    same decoder    shardkit's decoder on both sides, so that only the storage differs
+    """
 
     reader: str
-    cache: Literal["cold", "warm", "remote"]
+    cache: Literal["cold", "remote"]
     decode: bool = False
-    random: bool = False  # through the index; raw files are shuffled in every case
+    same_decoder: bool = False
+    random: bool = False  # no race reads a record at a time, but results.json has the field
 
     @property
     def work(self) -> str:
-        return "decode" if self.decode else "random" if self.random else "bytes"
+        return "same decoder" if self.same_decoder else "decode" if self.decode else "bytes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,7 @@ class Settings:
     readers: Sequence[str] = tuple(READERS)
     concurrency: Sequence[int] = ()  # empty leaves the sweep to each reader
     consume: float | None = None
+    image_size: int = 224
     batch_size: int = BATCH_SIZE
 
     def __post_init__(self) -> None:
@@ -58,6 +67,11 @@ class Settings:
             raise UsageError(
                 f"--concurrency takes whole numbers from 1 to {_MOST_CONCURRENCY}, "
                 f"not {list(self.concurrency)}."
+            )
+        if not _within(self.image_size, _LARGEST_IMAGE):
+            raise UsageError(
+                f"--image-size must be from 1 to {_LARGEST_IMAGE:,} pixels, "
+                f"not {self.image_size!r}."
             )
         if self.consume is not None and not (
             isinstance(self.consume, int | float) and 1e-3 <= self.consume <= 1e12

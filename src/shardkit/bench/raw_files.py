@@ -8,8 +8,7 @@ from collections import Counter
 from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.reading.manifests import find_manifest
-from shardkit.storage import Access, Store, open_store
-from shardkit.storage.names import unescape_name
+from shardkit.storage import Access, Store, open_store, unescape_name
 
 File = tuple[bytes, int]
 """A full path, or a name in a remote store, and its size: 0 where only the file can tell."""
@@ -19,7 +18,7 @@ NAME_THE_SOURCE = "Give --source with the folder that holds the images as they w
 _LONGEST_ANCESTRY = 20
 
 
-class Originals:
+class RawFiles:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._prefix = b"" if store.remote else os.fsencode(store.url).rstrip(b"/") + b"/"

@@ -1,1 +1,0 @@
-"""The kinds of reader. Each reads both sides in the same way."""
