@@ -1,6 +1,7 @@
 """Several labels for an image: every way to write them, and every command on the result."""
 
 import json
+import re
 
 import pytest
 
@@ -46,7 +47,7 @@ def jsonl(field):
         (CLEAN.replace("|", "/"), {"label_pattern": "([^/]+)"}),
         ("file\tlabel\n" + "\n".join(f"{k}\t{v}" for k, v in TRUTH.items()), {}),
         ("file,label\n" + "\n".join(f"{k},{n}" for k, v in TRUTH.items() for n in v * 2), {}),
-        ("file,barn,lake,road\n0.jpg,1,1,0\n1.jpg,0,1,\n2.jpg,1,1,1", {}),
+        ("file,barn,lake,road\n0.jpg,1,1.0e+00,0\n1.jpg,0,1,\n2.jpg,1,1,1", {}),
         ("3\nbarn lake road\n0.jpg  1  1 -1\n1.jpg -1  1 -1\n2.jpg  1  1  1", {"name": "l.txt"}),
         ("0.jpg,barn,lake\n1.jpg,lake\n2.jpg,barn,lake,road", {"label_column": "2..4"}),
         ("0.jpg barn lake\n1.jpg lake\n2.jpg road barn lake", {"name": "l.txt"}),
@@ -69,6 +70,17 @@ def test_every_way_to_write_them_gives_the_same_labels(pack, dest, text, options
 )
 def test_a_space_is_part_of_a_name_where_something_else_divides(pack, text):
     assert pack("file,label\n" + text).classes == ["bun", "hot dog"]
+
+
+def test_a_rare_separator_is_asked_about(pack):
+    text = "file,label\n0.jpg,a b\n1.jpg,b c\n2.jpg,a c\n3.jpg,a;d\n"
+    with pytest.raises(shardkit.UsageError, match="unclear which") as error:
+        pack(text)
+    patterns = re.findall(r"--label-pattern '(.*?)'", str(error.value))
+    assert [pack(text, label_pattern=p, dry_run=True).classes for p in patterns] == [
+        ["a", "a b", "a c", "b c", "d"],
+        ["a", "a;d", "b", "c"],
+    ]
 
 
 def test_integers_keep_their_numbers(pack, dest):

@@ -111,6 +111,7 @@ def test_thousands_of_one_off_labels_are_refused_unless_they_are_the_classes(rea
 
 
 def test_labels_that_differ_only_in_spelling_are_pointed_out(read):
+    assert "look alike" in read(listed("path,label", "cat", "cat\0")).warnings[0]
     (warning,) = read(listed("path,label", "cat", "Cat.")).warnings
     assert "'Cat.' in row 3" in warning
 

@@ -30,6 +30,9 @@ _NUMBER = re.compile(
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,]000")
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]{1,5})?[eE]\+(?:1[1-9]|[2-9][0-9])")
 _LIST_ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
+_UNSEEN = re.compile(
+    r"[\xa0\xad\u2000-\u200f\u202f\u2060\u3000\ufeff]"
+)  # planning joins such twins
 _KEEP_AS_META = "Give --labels none to keep it as meta, or choose another with --label-column."
 
 
@@ -110,7 +113,7 @@ def _doubtful_names(
     """Warn of the first word that may mean a gap, and of the first two names that look alike."""
     gaps, twins, seen = [], [], dict[str, tuple[str, str]]()
     for spelling, name in zip(spellings, names, strict=True):
-        if not name or _NUMBER.fullmatch(name) or not name.isprintable():
+        if not name or _NUMBER.fullmatch(name) or _UNSEEN.search(name):
             continue
         if name != "none" and name.lower() in _GAP_WORDS and name not in classes:
             gaps.append(spelling)
@@ -160,7 +163,7 @@ def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str
     """Return what divides a cell into its labels, and that in words."""
     if options.label_pattern:
         find = re.compile(options.label_pattern).finditer
-        return lambda cell: [match[1] for match in find(cell) if match[1]], ""
+        return lambda cell: [tag for match in find(cell) if (tag := (match[1] or "").strip())], ""
     spellings = distinct(cells)
     if any(map(_is_bracketed, spellings)):
         return _items, ", as lists"
@@ -169,9 +172,17 @@ def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str
     apart = len(cells) > len(keys) or pc.count_distinct(pairs["key"]).as_py() < len(
         pairs.group_by(["key", "cell"], use_threads=False).aggregate([])
     )
-    marks = (mark for mark in ("|;" if apart else "|;, ") if any(mark in s for s in spellings))
-    if (mark := next(marks, None)) is None:
+    marks = {m: n for m in ("|;" if apart else "|;, ") if (n := sum(m in s for s in spellings))}
+    if not marks:
         return lambda cell: [cell], ""
+    mark, commonest = next(iter(marks)), max(marks, key=marks.__getitem__)
+    # One stray ; among tags between spaces would otherwise make a class of every other cell.
+    if marks[commonest] > 2 * marks[mark]:
+        raise UsageError(
+            f"More of the labels' cells have {commonest!r} than {mark!r}, so it is unclear which "
+            f"divides them. Give --label-pattern '([^{mark}]+)' to divide at {mark!r}, or "
+            f"--label-pattern '([^{commonest}]+)' to divide at {commonest!r}."
+        )
     return lambda cell: _parts(cell, mark), f", divided at {mark!r}"
 
 

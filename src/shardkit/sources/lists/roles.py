@@ -49,7 +49,8 @@ _VERTEX_SPLIT = "dataItemResourceLabels.aiplatform.googleapis.com/ml_use"
 _ROW_COUNTERS = (unnamed(0), "unnamed: 0", "__index_level_0__")  # what pandas saves its index as
 
 UNASSIGNED = "unassigned"  # Vertex AI's word for no split
-YES, NO = r"(?i:\+?1(?:[.,]0+)?|true|yes)", r"(?i:(?:0|-1)(?:[.,]0+)?|false|no)"
+_POINT_ZERO = r"(?:[.,]0+)?(?:e\+0+)?"
+YES, NO = rf"(?i:\+?1{_POINT_ZERO}|true|yes)", rf"(?i:(?:0|-1){_POINT_ZERO}|false|no)"
 EXTENSION = extensions.ending_in(*extensions.USUAL, *extensions.RARE)
 
 # Formats that cannot be packed still show that a row is no header.
