@@ -176,12 +176,16 @@ def _column(shards: Shards, shard: int, index: pa.Table, field: pa.Field) -> Any
 
 
 class _StoredMeta:
-    """One commit's meta columns. Its key table has them by key, and they are wanted by shard."""
+    """One commit's meta columns. Its key table has them by key, and they are wanted by shard.
+
+    A shard's rows there are in the order of its sorted keys, so the table's own keys, which are
+    most of its bytes, need not be loaded.
+    """
 
     def __init__(self, shards: Shards, commit: Commit, names: list[str]) -> None:
         check_key_tables(shards.store, [commit])
         parts = []
-        for rows in commit_keys(shards.store, commit, ["key", "split", "shard", *names]):
+        for rows in commit_keys(shards.store, commit, ["split", "shard", *names]):
             ours = pc.and_(pc.equal(rows["split"], shards.split), rows["shard"].is_valid())
             parts.append(rows.drop_columns("split").filter(ours))
         self._rows = pa.concat_tables(parts).combine_chunks()
@@ -191,11 +195,12 @@ class _StoredMeta:
         self._shards, self._names = shards, names
 
     def of(self, shard: int, keys: pa.ChunkedArray) -> dict[str, Any]:
-        rows = self._rows.take(self._order[self._starts[shard] : self._starts[shard + 1]])
-        places = pc.index_in(keys.cast(_TEXT), rows["key"].combine_chunks())
-        if places.null_count:
+        by_key = self._order[self._starts[shard] : self._starts[shard + 1]]
+        if len(by_key) != len(keys):
             raise DamagedDataset(
-                f"The key table lacks records of {self._shards.name(shard)}. Run "
+                f"The key table and the index of {self._shards.name(shard)} disagree. Run "
                 f"`shardkit repair {shlex.quote(self._shards.store.url)}`."
             )
-        return {name: rows[name].take(places) for name in self._names}
+        rows = np.empty_like(by_key)
+        rows[pc.sort_indices(keys).to_numpy()] = by_key
+        return {name: self._rows[name].take(rows) for name in self._names}

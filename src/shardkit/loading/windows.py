@@ -87,9 +87,14 @@ class _Reader:
         self._indexes_fit = records * _LOADED_INDEX_BYTES <= _INDEX_CACHE_BYTES
 
     def read(self, windows: Iterable[Numbers]) -> Generator[Rows]:
-        asked, expected = fork(map(self._locate, windows), 2)
+        if self._shards.store.remote:  # the next window's indexes come while this one is read
+            places = map_ahead(self._locate, windows, threads=1)
+        else:
+            places = (self._locate(numbers) for numbers in windows)
+        asked, expected = fork(places, 2)
         excerpts = chain.from_iterable(map(self._excerpts, asked))
-        with closing(self._shards.fetch(excerpts, ahead=self._reading.ahead)) as fetched:
+        fetch = self._shards.fetch(excerpts, ahead=self._reading.ahead)
+        with closing(places), closing(fetch) as fetched:
             for located in expected:
                 if (rows := self._rows(located, fetched)) is None:
                     return
