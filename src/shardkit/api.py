@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from shardkit.dataset.splits import Split
 from shardkit.engines.local import forking
 from shardkit.engines.local.pool import Pool
 from shardkit.errors import UsageError
@@ -20,7 +21,7 @@ _log = logging.getLogger("shardkit")
 
 
 def pack(
-    source: Location | Iterable[Location] | Table,
+    source: Location | Iterable[Location] | Table | Split | Mapping[str, Split],
     dest: Location,
     *,
     runner: str | None = None,
@@ -29,7 +30,7 @@ def pack(
     progress: bool = False,
     **options: Any,
 ) -> Summary:
-    """Pack a folder, a glob, list files, a table or another dataset into shards at `dest`.
+    """Pack a folder, a glob, list files, a table, other datasets or a view into shards at `dest`.
 
     A table is anything with an Arrow stream, as pandas, Polars and DuckDB have, read like a list.
     `options` are the flags of `shardkit pack`, as keywords: `shard_size="128MB"`, `append=True`.

@@ -91,6 +91,12 @@ def _fractions(value: Any, option: str) -> dict[str, float]:
     return shares
 
 
+def _fraction(value: Any, option: str) -> float:
+    if not 0 < (share := _share(value)) <= 1:
+        raise UsageError(f"{option} must be a share such as 0.1 or 10%, not {value!r}.")
+    return share
+
+
 def _split_map(value: Any, option: str) -> dict[str, str]:
     """Return split names by what stands for them, which is compared in lower case."""
     items = value.items() if isinstance(value, Mapping) else value.split(",")
@@ -212,6 +218,12 @@ class PackOptions:
     extensions: Sequence[str] | None = _option(_extensions)
     exclude: str | None = _option(_location)
 
+    update: str | None = _option(_location)
+    keep_classes: Sequence[str] | None = _option(_names)
+    renumber: bool | None = _option(_mode)
+    share: float | None = _option(_fraction)
+    key_prefixes: Sequence[str] | None = _option(_names)
+
     append: bool | None = _option(_switch)
     keep_stored: bool | None = _option(_switch)
     restart: bool | None = _option(_switch)
@@ -233,6 +245,10 @@ class PackOptions:
                 raise UsageError(f"Give {flag(one)} or {flag(other)}, not both.")
         if self.labels and self.label_pattern:
             raise UsageError("Give --labels or --label-pattern, not both.")
+        if self.keep_classes == []:
+            raise UsageError("--keep-classes needs class names, as in cat,dog.")
+        if self.renumber and not self.keep_classes:
+            raise UsageError("--renumber goes with --keep-classes.")
         if self.keep_stored and not self.append:
             raise UsageError("--keep-stored goes with --append.")
 

@@ -3,7 +3,6 @@ import json
 import pytest
 
 import shardkit
-from shardkit.format.manifest import Manifest
 from tests.reading.conftest import no_launcher  # noqa: F401
 from tests.support import inline
 from tests.support.sources import write_tree
@@ -47,14 +46,9 @@ def farm_path(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tags_path(tmp_path_factory):
-    sets = [[0, 2], [2], [0, 1, 2], []]
+    sets = [["sun", "dog"], ["sun"], ["dog", "sea", "sun"], []]
     rows = [{"path": f"t{n}.jpg", "labels": sets[n % 4]} for n in range(12)]
-    path = pack_rows(tmp_path_factory.mktemp("tags"), rows, labels="none")
-    manifest = Manifest.decode((path / "manifest.json").read_bytes(), "tags")
-    manifest.classes.extend(["dog", "sea", "sun"])
-    manifest.commits[0].options["multi_label"] = True
-    (path / "manifest.json").write_bytes(manifest.encode())
-    return path
+    return pack_rows(tmp_path_factory.mktemp("tags"), rows, multi_label=True)
 
 
 @pytest.fixture

@@ -24,6 +24,11 @@ VIEWS = {
     "multi-label, renumbered": lambda pets, farm, tags: tags.select(
         classes=["sun", "dog"], renumber=True
     ),
+    "updated": lambda pets, farm, tags: (
+        mix([farm, pets])
+        .updated({"key": ["p3.jpg", "f2.jpg"], "label": ["ant", None], "new": [None, 0.5]})
+        .select(range(1, 72))
+    ),
     "empty": lambda pets, farm, tags: pets.select([]),
 }
 
@@ -68,6 +73,7 @@ def test_a_state_fits_only_its_own_view(pets, farm, tags):
         views = [make(pets, farm, tags) for make in VIEWS.values()]
         views += [pets.select([1]), pets.select([2]), mix([pets, farm]), mix([farm, pets])]
         views += [mix([pets, farm], [1, 2]), mix([pets, farm], [2, 1])]
+        views += [pets.updated({"key": ["p1.jpg"], "age": [age]}) for age in (5, 6)]
         weights = "balanced", np.arange(60)
         return [view.loader(2) for view in views] + [pets.loader(2, weights=w) for w in weights]
 
@@ -101,7 +107,7 @@ def test_choosing_reads_no_shard(pets_path, dest):
         shard.unlink()
     train = shardkit.open_dataset(dest)["train"]
     view = train.select(["p1.jpg", "p6.jpg", "p7.jpg"], classes="dog").fold(0, of=2)[0]
-    assert len(view.table()) == 1
+    assert view.updated({"key": view.table()["key"], "age": [7]}).table()["age"][0].as_py() == 7
 
 
 @pytest.mark.parametrize(
@@ -165,6 +171,8 @@ def test_a_mix_joins_classes_by_name(pets, farm, tags):
 
 
 def test_a_mix_refuses_what_is_unclear(pets, farm):
+    with pytest.raises(UsageError, match="age is int in source 1 and string in source 2"):
+        mix([pets, farm.updated({"key": ["f1.jpg"], "age": ["old"]})])
     with pytest.raises(UsageError, match=r"2 sources of this mix have the key p1\.jpg"):
         mix([pets, pets]).get("p1.jpg")
     for weights, message in (([1], "for 2 splits"), ([1, -1], r"\[1\] is -1"), ([0, 0], "above 0")):
@@ -218,3 +226,9 @@ def test_torch_reads_a_weighted_view(pets, farm):
     expected = [batch.labels.tolist() for batch in view.loader(6)]
     assert [labels.tolist() for _, labels in view.dataloader(6, image_size=8)] == expected
     assert [batch.labels.tolist() for batch in view.to_torch(6)] == expected
+
+
+def test_a_datasets_table_has_every_split(pets_path):
+    table = shardkit.open_dataset(pets_path).table(["age"])
+    rows = sorted(zip(table["age"].to_pylist(), table["split"].to_pylist(), strict=True))
+    assert rows == [(age, "train" if age < 60 else "val") for age in range(70)]

@@ -16,6 +16,7 @@ from shardkit.errors import UsageError
 
 SHARDS, IMAGES, LABELS = "Shards", "Images", "Labels"
 SPLITS, LISTS, RUN = "Splits", "List files", "Running"
+DATASETS = "Datasets as the source"
 
 
 @click.command("pack", cls=Command, context_settings={"ignore_unknown_options": True})
@@ -55,6 +56,11 @@ SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 @grouped(LISTS, "--columns", "A,B", "Name the columns of a list without a header.")
 @grouped(LISTS, "--loose-paths", None, "Overlook letter case, zeros and leading folders.")
 @grouped(LISTS, "--encoding", "NAME", "Of the text (default UTF-8).")
+@grouped(DATASETS, "--update", "FILE", "Change labels and meta, by key.")
+@grouped(DATASETS, "--keep-classes", "A,B", "Take only these classes.")
+@grouped(DATASETS, "--renumber", None, "Number those from 0, in that order.")
+@grouped(DATASETS, "--share", "SHARE", "Take this part of each class, as in 10%.")
+@grouped(DATASETS, "--key-prefixes", "A,B", "Put a name before the keys of each dataset.")
 @grouped(RUN, "--append", None, "Add new images as a new commit.")
 @grouped(RUN, "--keep-stored", None, "Append even though known keys have changed.")
 @grouped(RUN, "--restart", None, "Discard unfinished work first.")
@@ -68,7 +74,7 @@ def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any)
     """Pack images into shards.
 
     SOURCE is a folder, gs://bucket/prefix, a quoted glob, list files (CSV, TSV, JSON,
-    Parquet, text) or another dataset. DEST is a folder or gs://bucket/prefix. If a run is
+    Parquet, text) or other datasets. DEST is a folder or gs://bucket/prefix. If a run is
     interrupted, the same command goes on.
 
     \b

@@ -68,6 +68,8 @@ def show_summary(summary: Summary) -> None:
     ):
         if counts:
             show(f"{verb} {counted(sum(counts.values()), noun)}{where}: {commonest(counts, 8)}")
+    if summary.updated:
+        show(printable(f"Records changed by --update: {commonest(summary.updated, 20)}"))
     if summary.known:
         show(f"Known from earlier commits: {counted(summary.known, 'image')}")
     if requests := summary.requests:

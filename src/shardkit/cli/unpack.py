@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
+
 import click
 
 import shardkit
 from shardkit.cli.common import DEST, JSON, argument, cloud_options, show, show_json, warn
 from shardkit.cli.help import Command
+from shardkit.options import flag
 from shardkit.text import counted, some
 
 
@@ -15,6 +18,7 @@ from shardkit.text import counted, some
 @argument("folder", help="Where to write the files.")
 @click.option("--key", multiple=True, metavar="KEY", help="Only this record. Repeat it for more.")
 @click.option("--split", metavar="NAME", help="Only this split.")
+@click.option("--list", "list_file", metavar="FILE.jsonl", help="List labels, splits and meta too.")
 @JSON
 @cloud_options
 def command(
@@ -22,6 +26,7 @@ def command(
     folder: str,
     key: tuple[str, ...],
     split: str | None,
+    list_file: str | None,
     json: bool,
     anonymous: bool,
     billing_project: str | None,
@@ -32,6 +37,7 @@ def command(
         folder,
         keys=key or None,
         split=split,
+        list_file=list_file,
         anonymous=anonymous,
         billing_project=billing_project,
         progress=True,
@@ -48,6 +54,11 @@ def command(
                 f"Renamed {counted(result.renamed, 'file')}: a converted image gets .jpg added, "
                 "and a key that is no safe path is escaped."
             )
+        if result.list_file and result.pack_options:
+            words = ["shardkit", "pack", result.list_file, "NEW"]
+            for name, value in result.pack_options.items():
+                words += [flag(name)] if value is True else [flag(name), value]
+            show(f"To pack them again: {shlex.join(words)}")
     if not result.ok:
         warn(
             f"Error: {counted(result.blocked, 'record')} not written, because another file or a "

@@ -5,6 +5,8 @@
     views       contents made of other contents: selected, relabelled, updated
     mixing      several contents as one
     choosing    which records `select` and `fold` mean, and what `weights` gives each
+    updates     reading and checking the rows that `updated` takes
+    source      any of them as the source of a pack
 
 Opening a dataset loads only `splits`, and so neither NumPy nor Arrow.
 """

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.dataset.contents import Contents, schema_of, shown_names, shown_table
-from shardkit.dataset.views import LABEL_SETS, Relabelled, Selected, Weighted
+from shardkit.dataset.views import SETS_COLUMN, Relabelled, Selected, Weighted
 from shardkit.errors import UsageError
 from shardkit.loading.hashing import Numbers, derive, fractions
 from shardkit.sources.columns import flags, hashes
@@ -152,7 +152,7 @@ def of_classes(contents: Contents, names: Sequence[str]) -> Numbers:
 def _label_pairs(contents: Contents) -> tuple[Numbers, Numbers]:
     """Return the record and the class of every label."""
     if contents.multi_label:
-        sets = contents.table([LABEL_SETS])[LABEL_SETS].combine_chunks()
+        sets = contents.table([SETS_COLUMN])[SETS_COLUMN].combine_chunks()
         return pc.list_parent_indices(sets).to_numpy(), sets.flatten().to_numpy()
     labels = contents.table(["label"])["label"].to_numpy()
     return np.flatnonzero(labels >= 0), labels[labels >= 0]

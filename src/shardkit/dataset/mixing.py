@@ -17,8 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.dataset.contents import Contents
-from shardkit.dataset.views import LABELS, Relabelled, digest_of, filled_table
+from shardkit.dataset.views import Relabelled, digest_of, filled_table
 from shardkit.errors import UsageError
+from shardkit.format.keys import LABEL_SETS
 from shardkit.loading.hashing import Numbers
 from shardkit.loading.records import Reading, Rows, fork
 from shardkit.loading.state import Identity
@@ -136,7 +137,7 @@ def _joined_types(parts: Sequence[Contents]) -> dict[str, str]:
     first: dict[str, tuple[int, str]] = {}
     for number, part in enumerate(parts, 1):
         for name, kind in part.meta_types.items():
-            what = "the record's classes" if part.multi_label and name == LABELS else kind
+            what = "the record's classes" if part.multi_label and name == LABEL_SETS else kind
             if (seen := first.setdefault(name, (number, what)))[1] != what:
                 raise UsageError(
                     f"The meta column {name} is {seen[1]} in source {seen[0]} and {what} in source "

@@ -157,6 +157,25 @@ class Split(ABC):
         rest, held_out = fold(self.contents, whole("The fold", number, 0, of - 1), of, seed)
         return View(self.name, rest), View(self.name, held_out)
 
+    def updated(
+        self,
+        changes: Any,
+        *,
+        encoding: str | None = None,
+        anonymous: bool = False,
+        billing_project: str | None = None,
+    ) -> Split:
+        """Return a view with other labels, groups or meta, from a list file or a table.
+
+        Its column `key` names the records, and an empty cell leaves a value as it is. The other
+        arguments say how to read a file.
+        """
+        from shardkit.dataset.updates import update_split
+        from shardkit.options import PackOptions
+
+        how = PackOptions(encoding=encoding, anonymous=anonymous, billing_project=billing_project)
+        return View(self.name, update_split(self.contents, self.name, changes, how))
+
     # Readers
 
     @_taking(LoaderOptions)

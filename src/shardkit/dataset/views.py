@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from shardkit.dataset.contents import Contents, schema_of
 from shardkit.errors import UsageError
 from shardkit.format.example import decode_meta
-from shardkit.format.keys import META_PREFIX
+from shardkit.format.keys import LABEL_SETS, META_PREFIX
 from shardkit.loading.epoch import window_records
 from shardkit.loading.hashing import Numbers
 from shardkit.loading.records import Reading, Rows, compact, fork, places_in, spans_of
@@ -30,8 +30,7 @@ from shardkit.loading.weights import RecordWeights, Shares
 from shardkit.reading.record import MultiLabelRecord, Record
 from shardkit.storage import Traffic
 
-LABELS = "labels"
-LABEL_SETS = META_PREFIX + LABELS
+SETS_COLUMN = META_PREFIX + LABEL_SETS
 _ITERATION_BYTES = 32 << 20
 
 
@@ -149,21 +148,24 @@ class Relabelled(_Edited):
         super().__init__(inner, list(classes), multi_label)
         self.classes, self.multi_label = list(classes), multi_label
         if multi_label:
-            self.meta_types = {**inner.meta_types, LABELS: "list<int>"}
+            self.meta_types = {**inner.meta_types, LABEL_SETS: "list<int>"}
         position = {name: number for number, name in enumerate(classes)}
         # The last entry serves the label -1.
         self._new = np.array([*(position.get(name, -1) for name in inner.classes), -1], np.int32)
 
     def table(self, columns: Sequence[str]) -> pa.Table:
-        sets = self.multi_label and LABEL_SETS in columns
-        needed = ["label", *(n for n in columns if n != "label" and not (sets and n == LABEL_SETS))]
-        table = self.inner.table(needed + [LABEL_SETS] * (sets and self.inner.multi_label))
+        sets = self.multi_label and SETS_COLUMN in columns
+        needed = [
+            "label",
+            *(n for n in columns if n != "label" and not (sets and n == SETS_COLUMN)),
+        ]
+        table = self.inner.table(needed + [SETS_COLUMN] * (sets and self.inner.multi_label))
         found = dict(zip(table.column_names, table.columns, strict=True))
         labels = self._new[found["label"].to_numpy()]
         if sets and self.inner.multi_label:
-            found[LABEL_SETS] = self._new_sets(found[LABEL_SETS].combine_chunks())
+            found[SETS_COLUMN] = self._new_sets(found[SETS_COLUMN].combine_chunks())
         elif sets:
-            found[LABEL_SETS] = _lists(labels >= 0, labels[labels >= 0], labels < 0)
+            found[SETS_COLUMN] = _lists(labels >= 0, labels[labels >= 0], labels < 0)
         found["label"] = np.full_like(labels, -1) if self.multi_label else labels
         return pa.table([found[n] for n in columns], schema=schema_of(columns, self.meta_types))
 
@@ -180,14 +182,63 @@ class Relabelled(_Edited):
         new = self._new.tolist()
         for row, label in enumerate(rows.labels.tolist()):
             meta = self._open_meta(rows, row)
-            if (old := meta.get(LABELS) if label < 0 else [label]) is not None:
-                meta[LABELS] = sorted(new[number] for number in old if new[number] >= 0)
+            if (old := meta.get(LABEL_SETS) if label < 0 else [label]) is not None:
+                meta[LABEL_SETS] = sorted(new[number] for number in old if new[number] >= 0)
         return replace(rows, labels=np.full_like(rows.labels, -1))
 
 
 def _lists(sizes: NDArray[Any], values: NDArray[Any], missing: Any) -> pa.Array:
     offsets = np.append(0, sizes.cumsum()).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, values.astype(np.int64), mask=pa.array(missing))
+
+
+class Updated(_Edited):
+    """New values for some records. Row `n` of `values` is for record `numbers[n]`.
+
+    Its columns are `label`, `group` and `meta/<name>`, and a null leaves the old value.
+    """
+
+    def __init__(
+        self,
+        inner: Contents,
+        numbers: Numbers,
+        values: pa.Table,
+        classes: Sequence[str],
+        meta_types: Mapping[str, str],
+    ) -> None:
+        self._numbers, self._values = compact(numbers), values.combine_chunks()
+        # By value, since equal tables can lie in memory in many ways.
+        starts = range(0, len(values), 1 << 16)
+        digests = [digest_of(values.slice(start, 1 << 16).to_pydict()) for start in starts]
+        super().__init__(inner, self._numbers, digests, list(classes), dict(meta_types))
+        self.classes, self.meta_types = list(classes), dict(meta_types)
+
+    def table(self, columns: Sequence[str]) -> pa.Table:
+        table = filled_table(self.inner, columns, self.meta_types)
+        for name in set(columns).intersection(self._values.column_names):
+            given = np.flatnonzero(self._values[name].is_valid().to_numpy())
+            rows = np.arange(self.count)
+            rows[self._numbers[given]] = self.count + given
+            both = pa.chunked_array(
+                table[name].chunks + self._values[name].chunks, table[name].type
+            )
+            table = table.set_column(columns.index(name), name, both.take(rows))
+        return table
+
+    def _edit(self, rows: Rows, numbers: Numbers) -> Rows:
+        places, found = _find(self._numbers, numbers)
+        changed = np.flatnonzero(found).tolist()
+        for column, values in self._values.take(places[found]).to_pydict().items():
+            name = column.removeprefix(META_PREFIX)
+            for row, value in zip(changed, values, strict=True):
+                if value is None or column == "group":  # which only the table has
+                    continue
+                if column == "label":
+                    rows.labels[row] = value
+                else:
+                    is_json = self.meta_types[name] == "json"
+                    self._open_meta(rows, row)[name] = json.loads(value) if is_json else value
+        return rows
 
 
 def filled_table(contents: Contents, columns: Sequence[str], types: Mapping[str, str]) -> pa.Table:

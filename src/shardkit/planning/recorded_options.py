@@ -16,6 +16,7 @@ from shardkit import images
 from shardkit.errors import UsageError
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.options import PackOptions, flag
+from shardkit.sources.base import BACKGROUND
 
 _RULES = images.ImageRules()
 DEFAULTS: dict[str, Any] = {
@@ -104,7 +105,7 @@ def inherit(
 
     # What says how to read a source is inherited only from an earlier pack of the same source.
     options, same = given, commits_of(dest, sources, given)
-    last = (same or dest.commits)[-1].options
+    last = same[-1].options if same else shaped_by(dest.commits[-1])
     if same:
         options = _fill(options, last, _OF_SOURCE)
         for pair in _EITHER:
@@ -143,6 +144,40 @@ def handed_on(source: Manifest, options: PackOptions) -> dict[str, Any]:
         kept |= {name: rule.get(name) for name in _SPLIT_RULE}
     kept = {name: value for name, value in kept.items() if value is not None}
     return {_FROM_SOURCE: kept} if kept else {}
+
+
+def merged(sources: Sequence[Manifest], classes: Sequence[str], moved: bool) -> Manifest:
+    """Return one history that a pack of views or of several datasets can inherit from.
+
+    `classes` are the new dataset's first. `moved` says that records change their split.
+    """
+    firsts = [shaped_by(source.commits[0]) for source in sources]
+
+    def shared(name: str, otherwise: Any) -> Any:
+        values = {first.get(name) for first in firsts}
+        return values.pop() if len(values) == 1 else otherwise
+
+    settled = {
+        "resize": shared("resize", None),
+        "orientation": shared("orientation", "keep"),  # which turns no stored image
+        "multi_label": shared("multi_label", True),
+        "first_label": shared("first_label", 0) if list(classes[:1]) == [BACKGROUND] else 0,
+    }
+    void = _SPLIT_RULE if moved or len(sources) > 1 else ()
+    commits = [
+        replace(c, options={n: v for n, v in shaped_by(c).items() if n not in void} | settled)
+        for source in sources
+        for c in source.commits
+    ]
+    return replace(sources[0], commits=commits)
+
+
+def without_decoding(
+    source: Manifest, options: PackOptions, handed: Mapping[str, Any]
+) -> tuple[PackOptions, dict[str, Any]]:
+    """Copy records as they are, since they were checked once. Appends still get that check."""
+    kept = {**handed.get(_FROM_SOURCE, {}), "check": shaped_by(source.commits[-1])["check"]}
+    return replace(options, check="header"), {_FROM_SOURCE: kept}
 
 
 def shaped_by(commit: Commit) -> dict[str, Any]:

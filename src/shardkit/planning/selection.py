@@ -58,6 +58,7 @@ class Selection:
         self._rule = _fit_split_rule(options, inventory) if base else options
         self.found = found = candidates_of(inventory, self._rule)
         self.ignored, self._roles = inventory.ignored, inventory.roles
+        self._updated = inventory.updated
         # Rows from a pipeline have no file whose hash could show that a rerun brings the same.
         self.fingerprint = found.fingerprint() if source.kind == "rows" else None
 
@@ -142,6 +143,8 @@ class Selection:
             class_checks.check_new_names(each, self._existing, classes)
         class_checks.check_splits(each, classes, numbers[each.label], self._stored_labels)
         self.reading = self._reading(each, classes, numbers)
+        if self._updated:
+            self.reading["updated"] = self._updated
         self.classes, self._label = classes, label = classes, self._labelled(numbers)
         if options.multi_label:
             found.table = found.table.drop_columns(label_sets.NAMED)

@@ -30,6 +30,9 @@ LIST_OPTIONS = (
     "list_columns", "loose_paths",
 )  # fmt: skip
 
+# And those that need datasets as the source.
+DATASET_OPTIONS = ("update", "keep_classes", "share", "key_prefixes")
+
 BACKGROUND = "background"  # the class of label 0 under --first-label 1
 
 MAX_IMAGES = 100_000_000  # in one run; planning holds about 200 bytes for each
@@ -66,6 +69,9 @@ class Inventory:
     exclusions: set[tuple[str, str]] = field(default_factory=set)  # (split, key) to keep out later
     # Where the path, label, split and group came from, in words.
     roles: dict[str, str] = field(default_factory=dict)
+    updated: dict[str, int] = field(
+        default_factory=dict
+    )  # records that --update changed, by column
 
 
 class Source(Protocol):

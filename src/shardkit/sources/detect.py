@@ -13,10 +13,10 @@ from typing import Any
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
-from shardkit.options import PackOptions
+from shardkit.options import PackOptions, flag
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources import extensions, folder
-from shardkit.sources.base import Source
+from shardkit.sources.base import DATASET_OPTIONS, Source
 from shardkit.sources.lists import is_list_name
 from shardkit.storage import Access, open_store
 from shardkit.text import commonest
@@ -42,14 +42,27 @@ _KINDS: tuple[Callable[[Sequence[str], PackOptions, PackOptions], Source | None]
 )
 
 
-def source_dataset(sources: Sequence[str], access: Access) -> Manifest | None:
-    """Return the manifest if the source is a shardkit dataset, and not just has such a file.
+def source_datasets(sources: Sequence[str], access: Access) -> dict[str, Manifest]:
+    """Return each source's manifest if all are shardkit datasets, and otherwise nothing.
 
     This is asked before the other kinds, because a repack inherits options from its source.
     """
-    if len(sources) != 1 or is_list_name(sources[0]):
-        return None
-    store = open_store(sources[0], access)
+    found: dict[str, Manifest] = {}
+    for source in sources:
+        if is_list_name(source) or not (manifest := _manifest_of(source, access)):
+            if found:
+                raise UsageError(
+                    f"{sources[0]} is a dataset and {source} is not. Only datasets are merged; add "
+                    "other images with --append."
+                )
+            break
+        found[source] = manifest
+    return found
+
+
+def _manifest_of(source: str, access: Access) -> Manifest | None:
+    """Return None for a folder that just has a file of the manifest's name."""
+    store = open_store(source, access)
     if store.stat(MANIFEST) is None:
         return None
     data = store.read(MANIFEST)
@@ -61,25 +74,24 @@ def open_source(
     sources: Sequence[str],
     options: PackOptions,
     given: PackOptions,
-    dataset: Manifest | None,
     table: Any = None,
 ) -> Source:
     """Return the source for canonical locations. With none, a table or a pipeline has the rows."""
+    for name in DATASET_OPTIONS:
+        if getattr(given, name) is not None:
+            raise UsageError(f"{flag(name)} needs a dataset as the source. Pack the images first.")
     if not sources:
         from shardkit.sources.lists import RowsSource, TableSource
 
         return RowsSource(options) if table is None else TableSource(table, options)
-    if dataset:
-        from shardkit.sources.dataset import open_dataset_source
-
-        return open_dataset_source(sources[0], dataset, options, given)
     for recognise in _KINDS:
         if source := recognise(sources, options, given):
             return source
     if len(sources) > 1:
         raise UsageError(
-            f"There are {len(sources):,} sources, and only list files can be given together. Put "
-            "a glob in quotes, so that the shell does not expand it; add folders with --append."
+            f"There are {len(sources):,} sources, and only list files can be given together, or "
+            "only datasets. Put a glob in quotes, so that the shell does not expand it; add "
+            "folders with --append."
         )
     if folder.is_file(first := sources[0], options.access):
         usual = " Give a folder of images, a glob, or a CSV, TSV, JSON, Parquet or text list."

@@ -23,6 +23,7 @@ from shardkit.options import PackOptions, flag
 from shardkit.planning import recorded_options
 from shardkit.reading.manifests import check_not_lost, find_manifest
 from shardkit.sources import detect
+from shardkit.sources.base import DATASET_OPTIONS, Source
 from shardkit.stages.job import Job, Run
 from shardkit.storage import WORK, is_remote, open_file, relative_to
 from shardkit.text import some
@@ -36,16 +37,47 @@ def preflight(job: Job) -> Run:
 
 
 def _run_of(job: Job, base: Manifest | None) -> Run:
-    dataset = detect.source_dataset(job.sources, job.options.access)
-    options = recorded_options.inherit(job.options, job.sources, base, dataset)
-    source = detect.open_source(job.sources, options, job.options, dataset, job.table)
-    if source.kind in ("folder", "dataset") and _lies_in(job.dest, job.sources[0]):
-        raise UsageError(f"The destination {job.dest} lies inside the source. Put it elsewhere.")
+    handed_on: dict[str, Any] = {}
+    datasets = {} if job.views else detect.source_datasets(job.sources, job.options.access)
+    if job.views or datasets:
+        source, options, handed_on = _repack(job, datasets, base)
+    else:
+        options = recorded_options.inherit(job.options, job.sources, base, None)
+        source = detect.open_source(job.sources, options, job.options, job.table)
+        if source.kind == "folder":
+            _refuse_inside(job.dest, job.sources[0])
     if base is None:
         _refuse_foreign_files(job)
     request = _request(job, source.signature(), options, base)
-    handed_on = recorded_options.handed_on(dataset, options) if dataset and not base else {}
     return Run(job, options, source, base.version + 1 if base else 1, request, handed_on)
+
+
+def _repack(
+    job: Job, datasets: dict[str, Manifest], base: Manifest | None
+) -> tuple[Source, PackOptions, dict[str, Any]]:
+    """Return the source for datasets or views, the options in force and those to hand on."""
+    from shardkit.dataset.source import Part, moves_records, open_dataset_source, parts_of
+
+    given = job.options
+    if job.views:
+        if given.key_prefixes:
+            raise UsageError('To prefix the keys of views, name them: mix({"a": a, "b": b}).')
+        parts = [Part(name, view.contents) for name, view in job.views.items()]
+    else:
+        parts = parts_of(datasets, given)
+    origins = {its.store.url: its.manifest for part in parts for its in part.contents.origins}
+    for location in origins:
+        _refuse_inside(job.dest, location)
+    plain = len(datasets) == 1 and not any(getattr(given, name) for name in DATASET_OPTIONS)
+    model = next(iter(origins.values()))
+    if not plain:
+        classes = given.keep_classes if given.renumber else parts[0].contents.classes
+        model = recorded_options.merged(list(origins.values()), classes or (), moves_records(parts))
+    options = recorded_options.inherit(given, job.sources, base, model)
+    handed_on = {} if base else recorded_options.handed_on(model, options)
+    if not (plain or base or given.check):
+        options, handed_on = recorded_options.without_decoding(model, options, handed_on)
+    return open_dataset_source(parts, options, given, whole=plain), options, handed_on
 
 
 def begin(job: Job) -> Run:
@@ -98,7 +130,7 @@ def _request(
 ) -> dict[str, Any]:
     """Return all that decides a run's bytes, as it reads back from a stored plan's JSON."""
     request = {flag(name): value for name, value in recorded_options.recorded(options).items()}
-    for name in ("classes", "exclude"):
+    for name in ("classes", "exclude", "update"):
         if isinstance(location := getattr(options, name), str):
             store, file = open_file(location, options.access)
             request[flag(name)] = f"a file with hash {xxhash.xxh3_64_hexdigest(store.read(file))}"
@@ -107,9 +139,10 @@ def _request(
     return dict(json.loads(json.dumps(request)))
 
 
-def _lies_in(location: str, folder: str) -> bool:
-    real = [path if is_remote(path) else os.path.realpath(path) for path in (location, folder)]
-    return relative_to(*real) is not None
+def _refuse_inside(dest: str, folder: str) -> None:
+    real = [path if is_remote(path) else os.path.realpath(path) for path in (dest, folder)]
+    if relative_to(*real) is not None:
+        raise UsageError(f"The destination {dest} lies inside the source. Put it elsewhere.")
 
 
 def _refuse_foreign_files(job: Job) -> None:

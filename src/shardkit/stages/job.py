@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shardkit.commit.work_files import unique
+from shardkit.dataset.splits import Split
 from shardkit.errors import UsageError
-from shardkit.options import PackOptions
+from shardkit.options import PackOptions, split_name
 from shardkit.storage import Access, Store, canonical, open_store
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Job:
     dest: str
     options: PackOptions
     table: pa.Table | None = field(default=None, compare=False)  # in place of `sources`
+    views: Mapping[str, Split] | None = field(default=None, compare=False)  # by their new splits
     id: str = field(default_factory=unique)
     # A field, so that it is pickled: that is how a process learns that it is a worker.
     access: Access = field(init=False)
@@ -40,19 +42,18 @@ class Job:
         object.__setattr__(self, "access", self.options.access)
 
     @classmethod
-    def of(
-        cls,
-        source: Location | Iterable[Location] | Table,
-        dest: Location,
-        options: Mapping[str, Any],
-    ) -> Job:
+    def of(cls, source: Any, dest: Location, options: Mapping[str, Any]) -> Job:
         """Check the arguments of `pack`, without reading anything."""
+        if (views := _views_in(source)) and isinstance(dest, str | os.PathLike):
+            return cls(
+                _described(views), canonical(dest), PackOptions.from_keywords(options), views=views
+            )
         if hasattr(source, "__arrow_c_stream__") and isinstance(dest, str | os.PathLike):
             return cls(
                 (), canonical(dest), PackOptions.from_keywords(options), _arrow_table(source)
             )
         several = isinstance(source, Iterable) and not isinstance(source, str | bytes | os.PathLike)
-        given: list[Any] = list(source) if several else [source]  # type: ignore[arg-type]
+        given: list[Any] = list(source) if several else [source]
         if not given:
             raise UsageError("No source was given.")
         for location in (*given, dest):
@@ -64,6 +65,28 @@ class Job:
     @property
     def store(self) -> Store:
         return open_store(self.dest, self.access)
+
+
+def _views_in(source: Any) -> dict[str, Split] | None:
+    """Return a split or several, as in {"train": rest, "val": held_out}, by their names."""
+    if isinstance(source, Split):
+        return {source.name: source}
+    if not isinstance(source, Mapping) or not all(isinstance(v, Split) for v in source.values()):
+        return None
+    views = {split_name(name, "SOURCE"): view for name, view in source.items()}
+    if len(views) < len(source):
+        raise UsageError(f"SOURCE names a split twice: {', '.join(source)}.")
+    return views
+
+
+def _described(views: Mapping[str, Split]) -> tuple[str, ...]:
+    """Name views for the manifest, such that two views of one dataset are different sources."""
+    names = (
+        f"{origin.store.url} as {view.contents.identity.split}"
+        for view in views.values()
+        for origin in view.contents.origins
+    )
+    return tuple(dict.fromkeys(names))
 
 
 def _arrow_table(source: Any) -> pa.Table:

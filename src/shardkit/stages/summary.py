@@ -48,12 +48,14 @@ class Summary:
     job_url: str | None = None  # on Dataflow
     packed: int = field(init=False)
     found: int = field(init=False)
+    updated: dict[str, int] = field(init=False, compare=False)  # records changed, by column
 
     def __post_init__(self) -> None:
         packed = sum(split.records for split in self.splits.values())
         others = sum(self.skipped.values()) + sum(self.ignored.values()) + self.known
         object.__setattr__(self, "packed", packed)
         object.__setattr__(self, "found", packed + others)
+        object.__setattr__(self, "updated", self.reading.get("updated", {}))
 
 
 def added_by(manifest: Manifest, version: int) -> dict[str, SplitSummary]:

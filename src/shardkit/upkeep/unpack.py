@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
@@ -24,6 +25,7 @@ from shardkit.text import some
 from shardkit.upkeep.index_rows import every_shard, read_index_rows
 from shardkit.upkeep.outputs import check_apart
 from shardkit.upkeep.safe_folder import Result, folder_writer, safe_name
+from shardkit.upkeep.unpacked_list import checked_list, write_list
 
 _JPEG_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif")
 _NAMED = 100
@@ -44,6 +46,8 @@ class Unpacked:
     renamed: int  # of those two, the files whose name is not their key
     blocked: int
     blocked_names: list[str]  # the first hundred
+    list_file: str | None = None
+    pack_options: dict[str, Any] | None = None  # with which `pack` reads that list back
 
 
 class _File(NamedTuple):
@@ -58,18 +62,21 @@ def unpack(
     *,
     keys: str | Iterable[str] | None = None,
     split: str | None = None,
+    list_file: Location | None = None,
     anonymous: bool = False,
     billing_project: str | None = None,
     progress: bool = False,
 ) -> Unpacked:
     """Write each record's image to `folder`/key: all records, or those of `keys` or `split`.
 
-    Nothing is written outside `folder` or over an existing file, whatever a key holds.
+    Nothing is written outside `folder` or over an existing file, whatever a key holds. The
+    exception is `list_file`, which gets the files' labels, splits and meta once all are there.
     """
     access, out = Access(anonymous, billing_project), canonical(folder)
     store = open_store(dest, access)
     manifest = load_manifest(store)
     check_apart(out, store, manifest)
+    listed = None if list_file is None else checked_list(list_file, store, manifest)
     if split is not None and split not in manifest.splits:
         raise UsageError(f"{store.url} has no split {split}. It has: {some(manifest.splits, 20)}.")
     splits = list(manifest.splits) if split is None else [split]
@@ -86,7 +93,12 @@ def unpack(
             by_split = total > len(wanted)
         display.stage("Unpacking", total, "records")
         with closing(_files(store, manifest, selection, by_split)) as files:
-            return _write(files, out, access, by_split, display)
+            result = _write(files, out, access, by_split, display)
+    if listed is None or not result.ok:  # a row would give its label to the file in the way
+        return result
+    chosen = {split: None if keys is None else wanted for split, _ in selection}
+    options = write_list(listed, store, manifest, chosen, partial(_file_name, by_split), access)
+    return replace(result, list_file=listed, pack_options={"image_root": out, **options})
 
 
 def _keys_repeat(store: Store, manifest: Manifest, display: Progress) -> bool:
@@ -127,11 +139,14 @@ def _files(
             blocks = (Block(index, row, row + 1) for row in rows)
         with closing(shards.read(blocks)) as runs:
             for record in (record for run in runs for record in run):
-                key = record.key
-                # A converted image is a JPEG now, whatever its key says.
-                misleading = key in notes and not key.lower().endswith(_JPEG_ENDINGS)
-                name = safe_name(key + ".jpg" * misleading)
-                yield _File(f"{split}/{name}" if by_split else name, name != key, record.image)
+                name = _file_name(by_split, split, record.key, record.key in notes)
+                yield _File(name, name != f"{split}/" * by_split + record.key, record.image)
+
+
+def _file_name(by_split: bool, split: str, key: str, converted: bool) -> str:
+    # A converted image is a JPEG now, whatever its key says.
+    misleading = converted and not key.lower().endswith(_JPEG_ENDINGS)
+    return f"{split}/" * by_split + safe_name(key + ".jpg" * misleading)
 
 
 def _write(
