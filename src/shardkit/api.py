@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +12,7 @@ from shardkit.dataset.splits import Split
 from shardkit.engines.local import forking
 from shardkit.engines.local.pool import Pool
 from shardkit.errors import UsageError
+from shardkit.format.manifest import Manifest
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.stages.job import Job, Location, Table
@@ -18,6 +20,9 @@ from shardkit.stages.summary import Summary, added_by
 from shardkit.storage import Access, available_cores, open_store
 
 _log = logging.getLogger("shardkit")
+
+_SMALL_SHARD_BYTES = 16_000_000
+_MANY_SHARDS = 10
 
 
 def pack(
@@ -84,6 +89,7 @@ def info(
         "classes": manifest.classes,
         "meta": manifest.meta,
         "left_out": manifest.commits[-1].left_out,
+        "advice": _advice(manifest, store.url),
         "commits": [
             {
                 "version": commit.version,
@@ -99,3 +105,16 @@ def info(
             for commit in manifest.commits
         ],
     }
+
+
+def _advice(manifest: Manifest, url: str) -> list[str]:
+    """Suggest a repack once appends have left many small shards, each of which costs requests."""
+    small = sum(
+        shard.data.bytes < _SMALL_SHARD_BYTES
+        for split, shards in manifest.splits.items()
+        for shard in shards[manifest.added(1, split).stop :]
+    )
+    if small < _MANY_SHARDS:
+        return []
+    command = f"shardkit pack {shlex.quote(url)} NEW_FOLDER"
+    return [f"Appends have left {small:,} small shards, which slow reading. Repack: `{command}`."]

@@ -10,6 +10,7 @@ import pytest
 
 import shardkit
 from shardkit.format.index import open_parquet
+from shardkit.loading import decoding
 from shardkit.reading import key_tables
 from shardkit.reading.offsets import read_offsets
 from tests.support import inline
@@ -39,6 +40,25 @@ def test_a_small_share_of_tiny_records_takes_only_part_of_the_index(tiny):
             assert batch.images == [records[key].image for key in batch.keys]
             assert batch.labels.tolist() == [records[key].label for key in batch.keys]
         assert share * 0.9 < loader.stats.bytes < share * 1.5
+
+
+def test_large_images_reach_the_decoder_uncopied_and_everyone_else_as_bytes(
+    source, dest, monkeypatch
+):
+    write_tree(source, {f"{n}.jpg": jpeg(n, 200, 200) for n in range(4)})
+    (source / "rows.csv").write_text(
+        "path,label,n\n" + "".join(f"{n}.jpg,a,{n}\n" for n in range(4))
+    )
+    inline.pack(source / "rows.csv", dest)
+    train, seen, decode = shardkit.open_dataset(dest)["train"], set(), decoding.decode_into
+    monkeypatch.setattr(
+        decoding, "decode_into", lambda *a: seen.update(map(type, a[1])) or decode(*a)
+    )
+    (borrowed,) = train.loader(4, image_size=8)
+    assert (seen, borrowed.meta) == ({memoryview}, [{"n": int(key[0])} for key in borrowed.keys])
+    (copied,) = train.loader(4, image_size=8, sample_transform=lambda i, r: (i, type(r.image)))
+    assert np.array_equal(copied.images[0], borrowed.images)
+    assert set(copied.images[1]) == set(map(type, next(iter(train.loader(4))).images)) == {bytes}
 
 
 def test_a_later_epoch_fetches_no_index_again(uneven):
@@ -115,3 +135,4 @@ def test_a_first_get_asks_about_all_appends_at_once(source, dest, gcs, monkeypat
     for name in ("_footer", "_row_group"):
         monkeypatch.setattr(key_tables, name, once_all_have_asked(getattr(key_tables, name)))
     assert train.get("a/9.jpg").image == jpeg(9)  # within the bounds of every table
+    assert "11 small shards" in shardkit.info(dest)["advice"][0]

@@ -46,4 +46,6 @@ def command(dest: str, json: bool, anonymous: bool, billing_project: str | None)
         show(f"Other files that the last commit ignored: {commonest(ignored)}")
     if any(commit["options"].get("check") == "header" for commit in commits):
         show("Packed with --check header: records were not decoded.")
+    for advice in facts["advice"]:
+        show(advice)
     return None

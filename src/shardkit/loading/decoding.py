@@ -30,6 +30,7 @@ from shardkit.storage.threads import map_ahead
 from shardkit.text import printable
 
 _BATCHES_AHEAD = 3
+_LEAST_TASK = 8  # images; each hand-over to a thread needs the GIL
 _MAX_DEFAULT_THREADS = 64
 _MAX_DEFAULT_PYTHON_THREADS = 16  # beyond this, those of a transform mostly wait for the GIL
 
@@ -95,7 +96,7 @@ class Decoder:
 
         def tasks() -> Iterator[tuple[Job, slice]]:
             for job in jobs:
-                step = -(-len(job.rows) // threads)
+                step = max(-(-len(job.rows) // threads), 1 if self.function else _LEAST_TASK)
                 yield from ((job, slice(at, at + step)) for at in range(0, len(job.rows), step))
 
         def work(task: tuple[Job, slice]) -> Job | None:

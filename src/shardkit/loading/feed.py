@@ -107,13 +107,19 @@ class Feed(Planner):
         self, epoch: Epoch, windows: Iterable[Window], workers: int = 0
     ) -> Generator[Batch]:
         """`workers` counts the DataLoader's processes, if this is one of them."""
-        with closing(self.encoded(epoch, windows)) as encoded:
+        with closing(self.encoded(epoch, windows, decoded_here=True)) as encoded:
             yield from self.delivered(epoch, self.decoder.batches(encoded, workers))
 
-    def encoded(self, epoch: Epoch, windows: Iterable[Window]) -> Generator[Encoded]:
-        """Yield each window's batches, while a thread reads the next. Closing ends the thread."""
+    def encoded(
+        self, epoch: Epoch, windows: Iterable[Window], *, decoded_here: bool = False
+    ) -> Generator[Encoded]:
+        """Yield each window's batches, while a thread reads the next. Closing ends the thread.
+
+        Images that only this process's decoder will see need not be `bytes`.
+        """
         stopped = Event()
-        with closing(run_ahead(self._read(epoch, windows, stopped))) as loaded:
+        borrow = decoded_here and bool(self.decoder.crop) and not self.decoder.takes_record
+        with closing(run_ahead(self._read(epoch, windows, stopped, borrow))) as loaded:
             try:
                 for batches in self._meter.as_storage(loaded):
                     batches.reverse()
@@ -139,7 +145,7 @@ class Feed(Planner):
                 asked = perf_counter()
 
     def _read(
-        self, epoch: Epoch, windows: Iterable[Window], stopped: Event
+        self, epoch: Epoch, windows: Iterable[Window], stopped: Event, borrow: bool
     ) -> Generator[list[Encoded]]:
         # This thread may get another arena than the last loop's, whose windows would then stay.
         release_freed_memory()
@@ -151,6 +157,7 @@ class Feed(Planner):
             skip_damage=self.decoder.skips_damage,
             traffic=self._meter.traffic,
             stopped=stopped,
+            borrow=borrow,
         )
         spare = None
         asked, expected = fork(map(_sorted, windows), 2)

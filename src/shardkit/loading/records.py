@@ -135,6 +135,8 @@ class Reading:
     skip_damage: bool  # report damaged records in `Rows.damage`, rather than raise
     traffic: Traffic
     stopped: Event  # set once the trainer has left the loop
+    # Images may come as memoryviews. Copying a photo holds the GIL longer than all else it needs.
+    borrow: bool = False
     density: float = 1  # the share of the stored records that the epoch asks for
 
 

@@ -211,8 +211,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         with epochs.passing() as (loop, rank), self._within_accelerate(loop) as placed:
             # accelerate gathers batches of one size, and then cuts the padding off the end.
             windows = loop.epoch.windows(rank, in_order=self._prepared)
+            encoded = epochs.feed.encoded(loop.epoch, windows, decoded_here=not self.num_workers)
             with (
-                closing(epochs.feed.encoded(loop.epoch, windows)) as encoded,
+                closing(encoded),
                 closing(epochs.feed.delivered(loop.epoch, self._made(encoded))) as batches,
             ):
                 for batch in batches:

@@ -39,6 +39,7 @@ _LOCAL_HOLE_BYTES = 16 << 10
 _REMOTE_HOLE_BYTES = 256 << 10
 _REMOTE_VIEW_HOLE_BYTES = 1 << 20
 _HOLES_PER_BYTE = 1.1  # so that a view of every other record is read straight through
+_LARGE_IMAGE_BYTES = 8 << 10
 
 _NUMBERS = [*RECORD_COLUMNS[1:], "crc_before"]
 
@@ -175,8 +176,13 @@ class _Reader:
         places = SimpleNamespace(**{name: c.data for name, c in located.columns.items()})
         for first, stop in located.reads:
             shard = places.shard[first]
-            ask = self._shards.frames if shard in located.unindexed else self._shards.excerpt
-            yield ask(shard, places, first, stop)
+            if shard in located.unindexed:
+                yield self._shards.frames(shard, places, first, stop)
+                continue
+            excerpt = self._shards.excerpt(shard, places, first, stop)
+            # A view keeps all that was read, so it pays only for large images without holes.
+            least = max(0.9 * excerpt.length, _LARGE_IMAGE_BYTES * (stop - first))
+            yield excerpt._replace(borrow=self._reading.borrow and sum(excerpt.sizes) > least)
 
     def _rows(self, located: _Located, fetched: Iterator[Parts | None]) -> Rows | None:
         """Return None if the trainer has left the loop."""
@@ -196,7 +202,7 @@ class _Reader:
                     self._check_each(located, first, stop, parts.suspect)
                 rows.images[first:stop], meta = self._shards.images_and_meta(parts)
                 if meta:
-                    rows.meta[first:stop] = meta
+                    rows.meta[first:stop] = map(bytes, meta)
         return rows
 
     def _parse_frames(self, located: _Located, rows: Rows, first: int, frames: list[bytes]) -> None:

@@ -93,12 +93,14 @@ class Excerpt(NamedTuple):
     crc_after: int
     offsets: Sequence[int]  # of the parts in the file: in order, apart, and within the range
     sizes: Sequence[int]
+    borrow: bool = False  # give the parts as views of the range, not as copies
 
     def cut(self, data: bytes) -> Parts:
         """Check and slice the bytes that were read for this range."""
         intact = len(data) == self.length and extend(self.crc_before, data) == self.crc_after
         base, pairs = self.start, zip(self.offsets, self.sizes, strict=True)
-        parts = [data[(start := at - base) : start + size] for at, size in pairs]
+        whole: Any = memoryview(data) if self.borrow else data
+        parts = [whole[(start := at - base) : start + size] for at, size in pairs]
         return Parts(parts, None if intact else data)
 
 

@@ -69,7 +69,8 @@ class Kernel:
             out.itemsize,
             values.ctypes.data,
         )
-        files = (ctypes.c_char_p * count)(*jpegs)
+        addresses = (np.frombuffer(jpeg, np.uint8).ctypes.data for jpeg in jpegs)  # of views too
+        files = (ctypes.c_void_p * count)(*addresses)
         sizes = (ctypes.c_size_t * count)(*map(len, jpegs))
         self._decode_batch(
             out.ctypes.data,
