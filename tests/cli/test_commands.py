@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import shardkit
 from shardkit.cli.app import app
 from shardkit.cli.summaries import show_summary
-from shardkit.commit.summary import Summary
 from shardkit.progress import reporting
+from shardkit.stages.summary import Summary
 from tests.support.inline import cli
 from tests.support.sources import class_names, write_tree
 

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.format.parquet import open_parquet
+from shardkit.format.index import open_parquet
 from shardkit.options import PackOptions
 from shardkit.sources.lists import RowsSource, rows_table
 

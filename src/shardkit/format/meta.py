@@ -1,3 +1,0 @@
-from shardkit.format.keys import META_PREFIX, META_TYPES
-
-PREFIX, ARROW_TYPES = META_PREFIX, META_TYPES  # MOVED

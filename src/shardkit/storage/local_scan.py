@@ -1,1 +1,0 @@
-import os as os  # MOVED to local.sources
