@@ -16,7 +16,7 @@ from tests.support.sources import class_names, jpeg, write_tree
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # These need data of their own, and run beside the tests of their features.
-RUN_ELSEWHERE = {"bench.md", "recipes.md", "training.md", "upkeep.md"}
+RUN_ELSEWHERE = {"bench.md", "recipes.md", "tensorflow.md", "training.md", "upkeep.md"}
 
 
 def examples(page):

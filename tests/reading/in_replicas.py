@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import shardkit
 
-MANUAL = Path(__file__).parents[2] / "docs/training.md"
+MANUAL = Path(__file__).parents[2] / "docs/tensorflow.md"
 
 
 def evaluated_keys(path, global_batch):

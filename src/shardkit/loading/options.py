@@ -79,6 +79,7 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class TfOptions(Options):
     as_dict: bool = False
+    native: bool = True  # with False, the loader feeds TensorFlow on local disk too
 
 
 @dataclass(frozen=True, kw_only=True)

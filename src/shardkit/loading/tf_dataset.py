@@ -1,95 +1,62 @@
-"""A rank's batches as a tf.data pipeline: read and parse pieces, shuffle, batch, decode.
+"""A rank's batches as a tf.data.Dataset, whose first pass is the loader's epoch.
 
-On local disk the graph holds no Python. Records travel as whole pieces and batches wherever they
-can, because tf.data spends microseconds on each element at each stage.
+The batches come one of two ways, both as a dictionary of columns:
+
+- A plain split on local disk becomes a graph with no Python in it (`tf_reading`, `tf_decoding`).
+- For anything else the loader feeds TensorFlow, and each pass is its next epoch.
 """
 
 from __future__ import annotations
 
-import shlex
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
-from itertools import count
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import import_extra
+from shardkit.format.example import encode_meta
 from shardkit.format.keys import META_PREFIX
+from shardkit.loading.batch import Batch
 from shardkit.loading.crops import Crop
-from shardkit.loading.epoch import Epoch, Window, window_records
-from shardkit.loading.feed import Planner
-from shardkit.loading.hashing import derive, permutation
-from shardkit.loading.options import TfOptions
-from shardkit.loading.pieces import Pieces, find_pieces, read_examples
-from shardkit.loading.state import Layout
-from shardkit.loading.tf_decoding import decode_images
+from shardkit.loading.feed import Feed, Planner
+from shardkit.loading.options import LoaderOptions, Options, TfOptions
+from shardkit.loading.ranks import Place
+from shardkit.loading.records import Records, fork
+from shardkit.loading.tf_decoding import boxes_of, crop_keys, decode_images
+from shardkit.loading.tf_reading import pass_reader
 from shardkit.loading.windows import StoredRecords
-from shardkit.reading.shards import Shards
-from shardkit.storage import available_cores
 
 tf = import_extra("tensorflow", "tensorflow")
-Dataset = tf.data.Dataset
 
-_LABEL = "image/class/label"
-_PIECES_PER_WINDOW = 12  # fewer than its blocks, so that only joined blocks are cut
-_MAX_PIECE_BYTES = 12 << 20
-_MAX_READERS = 6
-_LARGE_RECORD_BYTES = 32 << 10  # from here on, copying a record costs more than a stage
-_BUFFER_BYTES = 128 << 10
-_MISSING = {"string": "", "json": "", "int": -(1 << 63), "float": float("nan"), "bool": 0}
+_COUNTED_PASSES = 1024
+_MISSING = {"int": -(1 << 63), "float": float("nan"), "bool": 0}
+_FEATURES = {
+    "keys": ("image/filename", tf.string),
+    "images": ("image/encoded", tf.string),
+    "labels": ("image/class/label", tf.int64),
+    "heights": ("image/height", tf.int64),
+    "widths": ("image/width", tf.int64),
+}
 
 
-def tf_dataset(stored: StoredRecords, options: TfOptions) -> Any:
-    shards, crop, as_dict = stored.shards, Crop.of(options), options.as_dict
-    planner = Planner(stored, options)
-    start, size, place = options.start_of(options.epoch), options.batch_size, planner.place()
+@tf.autograph.experimental.do_not_convert  # rewriting our functions would take seconds
+def tf_dataset(records: Records, options: TfOptions) -> Any:
+    planner = Planner(records, options)
+    place = planner.place()  # now, and not as a pass starts, because the cardinality depends on it
     planner.announce(place)
-    steps = len(planner.epoch(start, place))
-    # The share includes its part of the remainder, so that each pass drops other records. Its
-    # blocks are twice the loader's, because TensorFlow takes half a millisecond to open each.
-    coarse = replace(start, window_bytes=2 * start.window_bytes)
-    windows = Epoch(stored.spans, coarse, Layout(place.world_size, size), pad=True).windows(
-        place.rank
-    )
-    piece_bytes = min(_MAX_PIECE_BYTES, start.window_bytes // _PIECES_PER_WINDOW)
-    pieces = find_pieces(shards, windows, piece_bytes)
-    records = int(pieces.records.sum())
-    seed = derive(start.seed, start.epoch, place.rank) >> 34
-    large = int(pieces.length.sum()) >= records * _LARGE_RECORD_BYTES
-
-    features = _features(shards.meta_types if as_dict else {}, keys=as_dict, sizes=bool(crop))
-    ragged = any(isinstance(feature, tf.io.RaggedFeature) for feature in features.values())
-    parse = partial(tf.io.parse_example, features=features)
-
-    def read(pieces: Pieces, seed: int | None) -> Any:
-        if shards.store.remote:
-            return _read_with_client(shards, pieces, seed).map(parse, tf.data.AUTOTUNE)
-        return _read_natively(shards, pieces, seed, parse, 0 if large else _BUFFER_BYTES)
-
-    def finish(step: Any, parsed: dict[str, Any]) -> dict[str, Any]:
-        valid = step * size + tf.range(size, dtype=tf.int64) < records
-        return {**_padded(parsed, size), "valid": valid}
-
-    parsed = read(pieces, seed if start.shuffle else None)
-    window = max(1, window_records(stored.spans, start.window_bytes) // size) * size
-    if large or ragged:
-        singles = parsed.unbatch()
-        batches = (singles.shuffle(window, seed) if start.shuffle else singles).ragged_batch(size)
+    steps = len(planner.epoch(options.start_of(options.epoch), place))
+    wanted = records.meta_types if options.as_dict else ["labels"] * records.multi_label
+    meta = {META_PREFIX + name: _meta_feature(records.meta_types[name]) for name in wanted}
+    # Virtual ranks take scattered records, and must agree on every epoch and not only the first.
+    native = options.native and steps and not options.virtual_ranks
+    if native and isinstance(records, StoredRecords) and not records.shards.store.remote:
+        batches = _from_graph(records, options, place, meta, steps)
     else:
-        batches = _shuffled(parsed, window, size, seed) if start.shuffle else parsed.rebatch(size)
-    if records <= (steps - 1) * size:  # the last batch is all padding
-        first = find_pieces(shards, [Window(np.zeros(1, np.int64), 1)], piece_bytes)
-        batches = batches.concatenate(read(first, None))
-    batches = batches.take(steps).enumerate().map(finish)
-    if crop:
-        batches = decode_images(batches, crop, size, seed)
-    if as_dict:
-        batches = batches.map(lambda parsed: _as_dict(parsed, shards.meta_types))
-    else:
-        batches = batches.map(lambda parsed: _as_tuple(parsed, weighted=options.pad))
+        batches = _from_loader(records, options, place, meta)
+    batches = batches.map(lambda columns: _element(columns, records, options))
     settings = tf.data.Options()
     # This is one rank's share already. Sharding it again would lose records.
     settings.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -97,110 +64,117 @@ def tf_dataset(stored: StoredRecords, options: TfOptions) -> Any:
     return batches.prefetch(2).with_options(settings)
 
 
-def _read_natively(
-    shards: Shards, pieces: Pieces, seed: int | None, parse: Any, buffer: int
-) -> Any:
-    """Return each piece's columns, parsed while its bytes are still in the CPU's cache."""
-    paths = tf.constant([shards.store.locate(shards.name(n)) for n in range(len(shards.entries))])
-    starts = np.cumsum([0, *(entry.records for entry in shards.entries)])
-    advice = f"Run `shardkit repair {shlex.quote(shards.store.url)}`."
+def _turn() -> Any:
+    """Return a dataset of one number: how many passes over it were begun before this one.
 
-    def examples(shard: Any, offset: Any) -> Any:
-        reader = tf.raw_ops.TFRecordDatasetV2(
-            filenames=paths[shard], compression_type="", buffer_size=buffer, byte_offsets=offset
+    The only state that tf.data keeps from pass to pass is a random stream. So list a stream's first
+    draws, and look up the draw of its twin. Once the list is used up, the draw itself serves.
+    """
+
+    def draw() -> Any:
+        stream = tf.raw_ops.RandomDatasetV2(  # Dataset.random would mix in tf.random.set_seed
+            seed=1,
+            seed2=1,
+            seed_generator=tf.raw_ops.DummySeedGenerator(),
+            rerandomize_each_iteration=True,
+            output_types=[tf.int64],
+            output_shapes=[[]],
         )
-        return tf.data.experimental.from_variant(reader, tf.TensorSpec([], tf.string))
+        return tf.data.experimental.from_variant(stream, tf.TensorSpec([], tf.int64)).take(1)
 
-    def fail(shard: Any, offset: Any, records: Any, first: Any) -> Any:
-        # Only Python can read the key from the index, so this gives the record's position.
-        intact = Dataset.zip(Dataset.range(records), examples(shard, offset)).ignore_errors()
-        # Not `reduce`, which serialises its input: TensorFlow cannot do that for this reader.
-        never_empty = intact.concatenate(Dataset.from_tensors((first, "")))
-        rows, _ = never_empty.batch(records + 1).get_single_element()
-        position = tf.as_string(first + tf.size(rows, tf.int64) - 1)
-        fault = f" is damaged or unreadable at the record {shards.split}["
-        message = tf.strings.join([paths[shard], fault, position, f"]. {advice}"])
-        with tf.control_dependencies([tf.debugging.Assert(False, [message])]):
-            return tf.stack([message])
-
-    def read(shard: Any, offset: Any, records: Any, first: Any) -> Any:
-        # TensorFlow's errors name no file, so a failed read falls through to `fail`.
-        # Zipping with one element allows one try: a missing file would fail for ever.
-        once = Dataset.from_tensors((shard, offset, records, first))
-        whole = examples(shard, offset).batch(records, drop_remainder=True)
-        tried = Dataset.zip(once, whole).ignore_errors(log_warning=True)
-        failed = Dataset.zip(once, once.map(fail))
-        _, found = tried.concatenate(failed).take(1).get_single_element()
-        return parse(found)
-
-    firsts = starts[pieces.shard] + pieces.row
-    listed = Dataset.from_tensor_slices((pieces.shard, pieces.offset, pieces.records, firsts))
-    if seed is not None:
-        listed = listed.shuffle(max(1, len(pieces.shard)), seed=seed)
-    return listed.map(read, min(_MAX_READERS, 2 * available_cores()))
+    listed = draw().repeat().batch(_COUNTED_PASSES).take(1).get_single_element()
+    return draw().map(lambda drawn: tf.concat([tf.where(listed == drawn)[:, 0], [drawn]], 0)[0])
 
 
-def _read_with_client(shards: Shards, pieces: Pieces, seed: int | None) -> Any:
-    passes = count()
+def _from_graph(
+    stored: StoredRecords, options: TfOptions, place: Place, meta: Mapping[str, Any], steps: int
+) -> Any:
+    if crop := Crop.of(options):
+        keys = crop_keys(options.seed, range(options.epoch, options.epoch + _COUNTED_PASSES))
+    names = ["images", "labels", *["keys"] * options.as_dict, *["heights", "widths"] * bool(crop)]
+    features = {key: tf.io.FixedLenFeature([], kind) for key, kind in map(_FEATURES.get, names)}
 
-    def generate() -> Iterator[Any]:
-        ordered = pieces
-        if seed is not None:
-            order = permutation(len(pieces.shard), derive(seed, next(passes)))
-            ordered = Pieces(*(column[order] for column in pieces))
-        with closing(read_examples(shards, ordered)) as read:
-            for examples in read:
-                yield np.array(examples, object)  # NumPy's own strings drop trailing zero bytes
+    def parse(examples: Any, numbers: Any, turn: Any) -> dict[str, Any]:
+        parsed = tf.io.parse_example(examples, {**features, **meta})
+        columns = {name: parsed.pop(_FEATURES[name][0]) for name in names}
+        if crop:
+            heights, widths = columns.pop("heights"), columns.pop("widths")
+            boxes, flipped = boxes_of(crop, numbers, widths, heights, keys[turn % _COUNTED_PASSES])
+            columns |= {"crop_boxes": boxes, "flipped": flipped}
+            columns["sides"] = tf.stack([heights, widths], axis=1)
+        return columns | parsed
 
-    return Dataset.from_generator(generate, output_signature=tf.TensorSpec([None], tf.string))
-
-
-def _shuffled(pieces: Any, window: int, size: int, seed: int) -> Any:
-    """Gather batches from whole windows, which for small records is twice as fast as `shuffle`."""
-
-    def deal(parsed: dict[str, Any], draw: Any) -> Any:
-        noise = tf.random.stateless_uniform(tf.shape(parsed[_LABEL]), tf.stack([draw, 0]))
-        picks = Dataset.from_tensors(tf.argsort(noise)).rebatch(size)
-        return picks.map(lambda rows: _gathered(parsed, rows))
-
-    draws = Dataset.random(seed, rerandomize_each_iteration=True)
-    return Dataset.zip(pieces.rebatch(window), draws).flat_map(deal)
-
-
-def _gathered(parsed: dict[str, Any], rows: Any) -> dict[str, Any]:
-    return {name: tf.gather(column, rows) for name, column in parsed.items()}
+    # Reading the padded epoch, and leaving out its last step, lets each pass drop other records.
+    planner = Planner(stored, replace(options, remainder="pad"))
+    padded = planner.epoch(options.start_of(options.epoch), place)
+    lists = any(isinstance(feature, tf.io.RaggedFeature) for feature in meta.values())
+    read = pass_reader(stored, padded, place.rank, parse, lists=lists)
+    batches = _turn().flat_map(read).take(steps)
+    return decode_images(batches, crop.target, options.batch_size) if crop else batches
 
 
-def _padded(parsed: dict[str, Any], size: int) -> dict[str, Any]:
-    found = tf.size(parsed[_LABEL])
-    full = tf.cond(found < size, lambda: _gathered(parsed, tf.range(size) % found), lambda: parsed)
-    return {n: tf.ensure_shape(c, [size]) if c.shape.rank == 1 else c for n, c in full.items()}
+def _from_loader(
+    records: Records, options: TfOptions, place: Place, meta: Mapping[str, Any]
+) -> Any:
+    shared = {field.name: getattr(options, field.name) for field in fields(Options)}
+    feed = Feed(records, LoaderOptions(**shared))
+    kinds = {"images": (tf.string,), "labels": (tf.int64,), "valid": (tf.bool,)}
+    kinds |= dict.fromkeys(["keys"] * options.as_dict + ["meta"] * bool(meta), (tf.string,))
+    if crop := feed.decoder.crop:
+        kinds["images"] = crop.target.dtype, *crop.target.shape
+        kinds |= {"crop_boxes": (tf.float64, 4), "flipped": (tf.bool,)}
+    spec = {n: tf.TensorSpec([options.batch_size, *s], dtype) for n, (dtype, *s) in kinds.items()}
+
+    def generate(turn: int) -> Iterator[dict[str, Any]]:
+        epoch = feed.epoch(options.start_of(options.epoch + int(turn)), place)
+        with closing(feed.encoded(epoch, epoch.windows(place.rank))) as encoded:
+            to_decode, as_read = fork(encoded, 2)
+            with closing(feed.decoder.batches(to_decode)) as made:
+                for (batch, _), read in zip(made, as_read, strict=True):
+                    if meta:  # as Examples, so that both ways have one parser
+                        batch.meta = [_example(row, records.meta_types) for row in read.rows.meta]
+                    yield {name: _array(getattr(batch, name)) for name in spec}
+
+    def parse(columns: dict[str, Any]) -> dict[str, Any]:
+        return {**columns, **tf.io.parse_example(columns["meta"], meta)} if meta else columns
+
+    def batches(turn: Any) -> Any:
+        return tf.data.Dataset.from_generator(generate, args=[turn], output_signature=spec)
+
+    return _turn().flat_map(batches).map(parse)
 
 
-def _features(meta: Mapping[str, str], *, keys: bool, sizes: bool) -> dict[str, Any]:
-    texts = ["image/encoded", *["image/filename"] * keys]
-    numbers = [_LABEL, *["image/width", "image/height"] * sizes]
-    features = {name: tf.io.FixedLenFeature([], tf.string) for name in texts}
-    features |= {name: tf.io.FixedLenFeature([], tf.int64) for name in numbers}
-    for name, kind in meta.items():
-        item = kind.removeprefix("list<").removesuffix(">")
-        dtype = {"int": tf.int64, "bool": tf.int64, "float": tf.float32}.get(item, tf.string)
-        scalar = tf.io.FixedLenFeature([], dtype, _MISSING[item])
-        features[META_PREFIX + name] = scalar if item == kind else tf.io.RaggedFeature(dtype)
-    return features
+def _example(row: bytes | Mapping[str, Any], types: Mapping[str, str]) -> Any:
+    """Return an Example that holds a row's meta."""
+    if not isinstance(row, bytes):
+        texts = {n: json.dumps(v) for n, v in row.items() if types[n] == "json" and v is not None}
+        row = encode_meta({**row, **texts}, types)
+    # An Example's features are its field 1, and so are a BytesList's values.
+    return tf.train.BytesList(value=[row]).SerializeToString()
 
 
-def _as_tuple(parsed: dict[str, Any], *, weighted: bool) -> tuple[Any, ...]:
-    pair = parsed["image/encoded"], parsed[_LABEL]
-    return (*pair, tf.cast(parsed["valid"], tf.float32)) if weighted else pair
+def _array(column: Any) -> Any:
+    # NumPy's own strings drop trailing zero bytes.
+    return np.array(column, object) if isinstance(column, list) else column
 
 
-def _as_dict(parsed: dict[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
-    meta = {name: parsed[META_PREFIX + name] for name in types}
-    return {
-        "keys": parsed["image/filename"],
-        "images": parsed["image/encoded"],
-        "labels": parsed[_LABEL],
-        "meta": {name: c != 0 if types[name] == "bool" else c for name, c in meta.items()},
-        "valid": parsed["valid"],
-    }
+def _meta_feature(kind: str) -> Any:
+    item = kind.removeprefix("list<").removesuffix(">")
+    dtype = {"int": tf.int64, "bool": tf.int64, "float": tf.float32}.get(item, tf.string)
+    if item == kind:
+        return tf.io.FixedLenFeature([], dtype, _MISSING.get(item, ""))
+    return tf.io.RaggedFeature(dtype)
+
+
+def _element(columns: dict[str, Any], records: Records, options: TfOptions) -> Any:
+    if records.multi_label:
+        listed, shape = columns[META_PREFIX + "labels"], (options.batch_size, len(records.classes))
+        cells = tf.stack([tf.cast(listed.value_rowids(), tf.int64), listed.values], axis=1)
+        ones = tf.ones_like(listed.values, tf.float32)
+        columns["multi_hot"] = tf.tensor_scatter_nd_update(tf.zeros(shape), cells, ones)
+    if not options.as_dict:
+        pair = columns["images"], columns.get("multi_hot", columns["labels"])
+        return (*pair, tf.cast(columns["valid"], tf.float32)) if options.pad else pair
+    meta = {name: columns[META_PREFIX + name] for name in records.meta_types}
+    columns["meta"] = {n: c != 0 if records.meta_types[n] == "bool" else c for n, c in meta.items()}
+    return {field.name: columns[field.name] for field in fields(Batch) if field.name in columns}
