@@ -27,6 +27,7 @@ from shardkit.text import counted, some
 _MAX_ODD_NAMES = 2
 _FEW_CLASSES = 20
 _MOST = 0.75
+_SPLIT_WORDS = USUAL_SPLITS | {"holdout", "query", "gallery"}
 
 LABEL_COLUMNS = ["split", "label", "reason"]  # what the checks need of a key table
 
@@ -154,7 +155,7 @@ def check_splits(
 def check_new_names(found: Candidates, existing: Sequence[str], classes: Sequence[str]) -> None:
     """Notice new classes that are splits, or the pieces of a class that --multi-label divided."""
     new = set(classes[len(existing) :])
-    if len(words := sorted(name for name in new if name.lower() in USUAL_SPLITS)) > 1:
+    if len(words := sorted(name for name in new if name.lower() in _SPLIT_WORDS)) > 1:
         found.warnings.append(
             f"The classes {some(words)} look like splits. If they are, take the labels from "
             "elsewhere, and give their column as --split-column or their folders to --split-map."

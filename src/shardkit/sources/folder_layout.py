@@ -49,6 +49,7 @@ _SAYS_SPLIT = re.compile(
 )
 _PICTURES = re.compile(r"(?i)(?:(?:jpe?g|png|rgb|raw|all)[\W_]?)?(?:images?|imgs?)|rgb")
 _OVERLAYS = re.compile(r"(?i)mask|label|annot|segment|depth|trimap|truth|^(?:gt|seg|ann)")
+_ONLY_OVERLAYS = re.compile(r"(?i)masks|labels|annotations?|segmentations?|gt|ground[\W_]?truth")
 _BATCH = re.compile(r"(?i).*(?<![a-z])(?:part|batch|shard|chunk|fold|images?)[\W_]*[0-9]+")
 
 Path = tuple[str, ...]
@@ -267,6 +268,14 @@ def _check_wrappers(
             if (alone or (overlays and not options.labels)) and not options.append:
                 raise UsageError(problem)
             return [problem]
+        # `masks` beside `original`, but not beside `no_masks`, nor among many classes.
+        overlays = list(filter(_OVERLAYS.search, names))
+        if 1 < len(names) < 5 and len(overlays) == 1 and _ONLY_OVERLAYS.fullmatch(overlays[0]):
+            return [
+                f"The folder {overlays[0]} is read as a class. If it describes the other images, "
+                "leave it out with a quoted glob as SOURCE. If it is a class, list all classes "
+                "with --classes."
+            ]
     return []
 
 

@@ -101,6 +101,8 @@ def test_a_list_for_training_and_validation_together_is_no_held_out_list(pack):
         ("is_test", "0", "1", "test"),
         ("is_training_image", "1", "0", "test"),
         ("Usage", "train", "PublicTest", "publictest"),
+        ("test", "False", "True", "test"),
+        ("holdout", "n", "y", "holdout"),
         ("stage", "train", "holdout", "holdout"),
     ],
 )
@@ -122,6 +124,23 @@ def test_numbered_splits_are_mapped_to_names(pack):
     misspelt = pack("l.csv --split-column partition --split-map '3=test,*=train'")
     assert misspelt.data is None
     assert "names 3, but 'partition' has 0, 1, 2" in misspelt.notes
+
+
+def test_values_that_cannot_name_a_split_get_their_map(pack):
+    first = pack("l.csv", SIX, l_csv=["file,split", "0.jpg,Training", "1.jpg,Public Test"])
+    second = pack(f"l.csv {advice(first, '--split-map')}")
+    assert second.data == {"train": {"0.jpg": None}, "test": {"1.jpg": None}}
+
+
+def test_an_image_root_named_for_a_split_is_pointed_out(pack):
+    first = pack("l.txt --image-root val_256", ["val_256/0.jpg"], l_txt=["0.jpg a"])
+    second = pack(f"l.txt --image-root val_256 {advice(first, '--split-name')}")
+    assert second.data == {"val": {"0.jpg": "a"}}
+
+
+@pytest.mark.parametrize("document", [TRUTH, {"rows": [{"file": key} for key in SIX]}])
+def test_one_json_document_is_sent_to_a_table(pack, document):
+    assert "shardkit.pack" in pack("l.json", SIX, l_json=[json.dumps(document)]).notes
 
 
 def test_a_split_map_that_names_nothing_is_refused(pack):
@@ -186,6 +205,7 @@ def test_a_row_of_attributes_is_no_class(pack):
     first = pack("l.txt", SIX, l_txt=rows("{key}  {n} -1  1"))
     assert (first.data, "--label-column" in first.notes) == (None, True)
     assert pack("l.txt --label-column 2").data["train"]["4.jpg"] == "4"
+    assert "--columns" in pack("l.txt", l_txt=rows("{key} {n} {bird}")).notes
     boxes = pack("l.txt", l_txt=rows("{key} {bird} {n} 2 30 40"))
     assert "--columns" in boxes.notes
     assert pack("l.txt --columns path,label,x,y,w,h").data == {"train": TRUTH}
@@ -234,6 +254,7 @@ def test_images_beside_masks_are_no_classes(pack, images, masks):
 
 def test_masks_may_be_a_class(pack):
     assert pack(".", ["masks/1.jpg", "no_masks/1.jpg"]).notes == ""
+    assert "masks is read as a class" in pack("d", ["d/masks/1.jpg", "d/original/1.jpg"]).notes
 
 
 @pytest.mark.parametrize(

@@ -178,13 +178,7 @@ def _meta(
     """Return the other columns with their types, which are the dataset's where it has them."""
     spellings, columns = {name.lower(): name for name in known}, {}
     asked = {c for n in options.list_columns or () for c in columns_named(sheet, n, "list_columns")}
-    # Beside a column of 0,5 or 1.234,5, a point groups thousands.
-    samples = (sheet.sample(title) for title, (_, form) in sheet.columns.items() if form == "text")
-    commas = sheet.separator != "," and any(
-        all_match(sample, _NUMERIC) and not all_match(sample, "[^,]*(,[0-9]{3})*(\\.[0-9]+)?")
-        for sample in samples
-        if sample
-    )
+    commas = _has_decimal_commas(sheet)
     for title in roles.meta:
         column, name = sheet.column(title), title.removeprefix(META_PREFIX)
         name = spellings.get(name, name) if column.form == "text" else name  # lower-cased before
@@ -193,45 +187,45 @@ def _meta(
         if name in inventory.meta:
             raise ShardkitError(f"{sheet.title} has two columns for meta/{name}. Rename one.")
         kind = known.get(name)
-        captions = squeezed(name) in ("caption", "captions") and (
-            bool(_differing(column.values, first).any())
-            or (kind == "list<string>" and column.form == "text")
-        )
-        if title in asked or captions:
-            column = _gathered(column, first, name, as_text=captions or kind == "list<string>")
-        kind, values = (
-            (kind, _as_known(sheet, column, name, kind)) if kind else column.narrowest(name)
-        )
-        if column.form == "text" and kind in ("float", "string"):
-            texts = sheet.text(title)
-            grouped = r"-?[0-9]{1,3}(\.[0-9]{3})*"
-            if kind == "float" and commas and all_match(texts, grouped) and name not in known:
+        if squeezed(name) in ("caption", "captions") and (
+            _differing(column.values, first).any()
+            or (kind, column.form) == ("list<string>", "text")
+        ):
+            column = _gathered(column, first, name, as_text=True)
+        elif title in asked:
+            column = _gathered(column, first, name, as_text=kind == "list<string>")
+        if kind:
+            values = _as_known(sheet, column, name, kind)
+        else:
+            kind, values = column.narrowest(name)
+            if column.form == "text" and (doubt := _unclear_number(sheet, title, kind, commas)):
                 kind, values = "string", column.values
-                inventory.warnings += _stays_text(
-                    sheet,
-                    title,
-                    pc.match_substring(texts, "."),
-                    "may be in thousands, since the list has decimal commas",
-                )
-            elif (
-                kind == "string"
-                and name not in known
-                and 2 * flags(matches(texts[:1000], _NUMERIC)).sum() > len(texts[:1000].drop_null())
-            ):
-                odd = pc.invert(matches(texts, f"[0-9]+|{FLOAT}"))
-                inventory.warnings += _stays_text(
-                    sheet, title, odd, "is not a plain number such as 1234.5"
-                )
+                inventory.warnings.append(f"Column {title!r} is stored as text, because {doubt}.")
         inventory.meta[name], columns[META_PREFIX + name] = kind, values
     return columns
 
 
-def _stays_text(sheet: Sheet, name: str, odd: Any, why: str) -> list[str]:
-    return [
-        f"Column {name!r} is stored as text, because {sheet.text(name)[row].as_py()[:80]!r} in "
-        f"{sheet.place(row)} {why}."
-        for row in np.flatnonzero(flags(odd))[:1]
-    ]
+def _has_decimal_commas(sheet: Sheet) -> bool:
+    """Tell whether a column has numbers such as 0,5 or 1.234,5, which 1,234.5 is not."""
+    texts = (name for name, column in sheet.columns.items() if column.form == "text")
+    return sheet.separator != "," and any(
+        all_match(sample, _NUMERIC) and not all_match(sample, r"[^,]*(,[0-9]{3})*(\.[0-9]+)?")
+        for sample in filter(None, map(sheet.sample, texts))
+    )
+
+
+def _unclear_number(sheet: Sheet, name: str, kind: str, commas: bool) -> str | None:
+    """Name the cell that keeps a column of numbers from being stored as numbers, if one does."""
+    sample = sheet.text(name, 1000).drop_null()
+    if kind == "float" and commas and all_match(sheet.text(name), r"-?[0-9]{1,3}(\.[0-9]{3})*"):
+        plain, why = "[^.]*", "may be in thousands, since the list has decimal commas"
+    elif kind == "string" and 2 * flags(matches(sample, _NUMERIC)).sum() > len(sample):
+        plain, why = f"[0-9]+|{FLOAT}", "is not a plain number such as 1234.5"
+    else:
+        return None
+    odd = np.flatnonzero(flags(pc.invert(matches(sheet.text(name), plain))))
+    shown = (f"{sheet.text(name)[row].as_py()[:80]!r} in {sheet.place(row)} {why}" for row in odd)
+    return next(shown, None)
 
 
 def _gathered(column: Column, first: NDArray[np.int64], name: str, *, as_text: bool) -> Column:

@@ -87,10 +87,14 @@ def from_arrow(name: str, table: pa.Table) -> Sheet:
     for title, values in zip(table.column_names, table.columns, strict=True):
         if title in columns:
             raise ShardkitError(f"{name} has two columns named {title!r}. Rename one.")
-        if pa.types.is_dictionary(values.type):
-            words = _plain(values.type.value_type)
-            values = values.cast(pa.dictionary(pa.int32(), words)).cast(words)
-        columns[title] = Column(values.cast(_plain(values.type)), "typed")
+        plain = _plain(values.type)
+        try:
+            values = values.cast(plain)
+        except pa.ArrowException:  # older versions of Arrow cannot cast the text of Polars
+            values = pa.chunked_array(
+                [pa.array(c.to_pylist(), plain) for c in values.chunks], plain
+            )
+        columns[title] = Column(values, "typed")
     return Sheet.of(name, columns, np.arange(len(table)) + 1)
 
 
@@ -102,6 +106,8 @@ def json_table(rows: list[dict[str, Any]]) -> pa.Table:
 
 def _plain(arrow: pa.DataType) -> pa.DataType:
     """Return the type with one kind of text in it. Arrow cannot filter the kind that Polars has."""
+    if pa.types.is_dictionary(arrow):
+        return _plain(arrow.value_type)
     if pa.types.is_large_list(arrow):
         return pa.large_list(_plain(arrow.value_type))
     if pa.types.is_struct(arrow):

@@ -263,13 +263,23 @@ def _a_list(spellings: list[str], separator: str) -> tuple[str | None, bool]:
         # `hot dog` beside `hot` and `dog` is one class, unless such pairs are common.
         if lists and (mark != " " or 10 * len(lists) >= len(spellings)):
             return lists[0], True
-        # Tags are few, and combine to many values. A row of attributes ends in numbers.
-        words = {part for parts in cut.values() for part in parts} | (known - set(cut))
-        numeric = [len([*filter(_NUMBER.fullmatch, parts)]) for parts in cut.values()]
-        attributes = len(cut) == len(known) and min(numeric, default=0) > 1
-        if cut and (mark in "|;" or len(words) < len(known) or attributes):
+        if cut and _may_be_lists(cut, known, mark, separator):
             suspect = suspect or max(cut, key=len)
     return suspect, False
+
+
+def _may_be_lists(cut: dict[str, list[str]], known: set[str], mark: str, separator: str) -> bool:
+    """`cut` has the parts of each value that holds `mark`, and `known` has all the values."""
+    words = {part for parts in cut.values() for part in parts}
+    if mark in "|;" or (mark == "," and words & known):
+        return True
+    if len(words | known.difference(cut)) < len(known):  # tags are few, and combine to many values
+        return True
+    # A row of attributes has several numbers, as in `cat 10 20`, or starts with one: `3 cat`.
+    numbers = [[bool(_NUMBER.fullmatch(part)) for part in parts] for parts in cut.values()]
+    return len(cut) == len(known) and all(
+        sum(row) > 1 or (separator == LINES and row[:1] == [True]) for row in numbers
+    )
 
 
 def _numbers(spellings: Sequence[str]) -> dict[str, Decimal]:

@@ -114,6 +114,12 @@ def find_path(sheet: Sheet, options: PackOptions) -> str:
         # An `id` beside a `mask` of file names may be either, so both are offered.
         found = _best(holding, "path") or [*_best(sheet.columns, "path"), *holding]
         found = found if len(sheet.columns) > 1 else list(sheet.columns)
+    is_document = len(sheet) == 1 and sheet.title.lower().endswith(".json")
+    if is_document and (len(found) != 1 or "".join(sheet.sample(found[0])).startswith(("[", "{"))):
+        raise UsageError(
+            f"{sheet.title} is one JSON object, and not a row for each image. Build a table from "
+            "it in Python and give that to shardkit.pack, or name its image with --path-column."
+        )
     if len(found) != 1:
         raise UsageError(
             f"Cannot tell which column of {sheet.title} names the images: "

@@ -26,7 +26,10 @@ from shardkit.text import counted, some
 _MAX_SPLITS = 1000
 _FEW_SPLITS = 10
 _BLANK = re.compile(f"{GAP}|{UNASSIGNED}|na|null", re.IGNORECASE)
-_YES_OR_NO = re.compile(r"(?:is|in|for)(train|val|test)(?:ing|id|idation)?(?:image|img|set)?")
+_YES_OR_NO = re.compile(
+    r"(?:is|in|for)?(train|val|test|holdout|heldout)(?:ing|id|idation)?(?:image|img|set)?"
+)
+_YES, _NO = f"{YES}|[yt]", f"{NO}|[nf]"
 _NUMBERED = {"partition", "subset", "set", "evaluationstatus"}  # columns that may number splits
 
 
@@ -51,8 +54,8 @@ def read_splits(
         if name and not is_split_name(name):
             raise UsageError(
                 f"The value {name!r} cannot name a split, in "
-                f"{sheet.place((numbers == number).argmax())}. Say what each value stands for, as "
-                f"in --split-map {shlex.quote(name + '=val,*=train')}. {way_on}"
+                f"{sheet.place((numbers == number).argmax())}. Say what each value stands for: "
+                f"{_map_for(spellings)}. {way_on}"
             )
     if column and options.split_map and (unused := set(renamed) - {"*", *spellings}):
         problem = (
@@ -92,10 +95,16 @@ def read_splits(
 def _yes_or_no(column: str, values: Iterable[str]) -> Mapping[str, str]:
     """Return the splits that the values of a column such as `is_valid` stand for."""
     asked, values = _YES_OR_NO.fullmatch(squeezed(column)), list(values)
-    if not asked or not values or not all_match(values, f"{YES}|{NO}"):
+    if not asked or not values or not all_match(values, f"{_YES}|{_NO}"):
         return {}
     yes, no = asked[1], "test" if asked[1] == "train" else "train"
-    return {value: yes if re.fullmatch(YES, value) else no for value in values}
+    return {value: yes if re.fullmatch(_YES, value) else no for value in values}
+
+
+def _map_for(values: Sequence[str]) -> str:
+    """Spell the flag for these values, with a question mark where only the user knows the split."""
+    pairs = ",".join(f"{value}={split_in(value) or '?'}" for value in values[:_FEW_SPLITS])
+    return f"--split-map {shlex.quote(pairs)}" + " with a split for each ?" * ("=?" in pairs)
 
 
 def by_place(sheet: Sheet, keys: Any, options: PackOptions) -> Any:
@@ -133,12 +142,16 @@ def unread_splits(
     for name in () if options.split_column else (*sheet.columns, *sheet.fields):
         if name not in others and (values := _split_like(sheet, name)):
             way = f"--split-column {shlex.quote(name)}"
-            if not _yes_or_no(name, values) and not all(map(is_split_name, values)):
-                way += f" and a --split-map such as {shlex.quote(values[0] + '=train,*=val')}"
+            named_so = all(is_split_name(v) and not re.fullmatch(_YES, v) for v in values)
+            if not (named_so or _yes_or_no(name, values)):
+                way += f" and {_map_for(values)}"
             says = f"column {name!r} says {some(values)}"
             return [f"{start}, though {says}. To follow it, give {way}{instead}."]
 
-    lists = zip(sheet.files, homes, strict=False)
+    root = (options.image_root or "").rpartition("/")[2]
+    lists = zip(
+        sheet.files, [root] * len(sheet.files) if _is_only_a_split(root) else homes, strict=False
+    )
     by_list = {file: split_in(file.rpartition("/")[2]) or split_in(home) for file, home in lists}
     steps = {step for folder in distinct(parents(keys)) for step in folder.split("/")[:2]}
     by_folder = {step: split_in(step) for step in sorted(steps) if _is_only_a_split(step)}
@@ -172,5 +185,5 @@ def _split_like(sheet: Sheet, name: str) -> list[str]:
     said = [split_in(spelling) for spelling in spellings]
     worded = set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
     titled = squeezed(title) in _NUMBERED or split_in(title) or "split" in squeezed(title)
-    coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{YES}|{NO}")
+    coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{_YES}|{_NO}")
     return values if worded or coded else []
