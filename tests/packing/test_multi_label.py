@@ -47,6 +47,7 @@ def jsonl(field):
         (CLEAN.replace("|", "/"), {"label_pattern": "([^/]+)"}),
         ("file\tlabel\n" + "\n".join(f"{k}\t{v}" for k, v in TRUTH.items()), {}),
         ("file,label\n" + "\n".join(f"{k},{n}" for k, v in TRUTH.items() for n in v * 2), {}),
+        ("file\tlabel\n" + "\n".join(f"{k}\t{tuple(v)}" for k, v in TRUTH.items()), {}),
         ("file,barn,lake,road\n0.jpg,1,1.0e+00,0\n1.jpg,0,1,\n2.jpg,1,1,1", {}),
         ("3\nbarn lake road\n0.jpg  1  1 -1\n1.jpg -1  1 -1\n2.jpg  1  1  1", {"name": "l.txt"}),
         ("0.jpg,barn,lake\n1.jpg,lake\n2.jpg,barn,lake,road", {"label_column": "2..4"}),
@@ -83,6 +84,14 @@ def test_a_rare_separator_is_asked_about(pack):
     ]
 
 
+@pytest.mark.parametrize(
+    "cells", [("[0, 0, 1]", "[1, 1, 0]"), ("0,0,1", "1,1,0"), ("(2,)", "(0, 1)")]
+)
+def test_a_vector_of_ones_and_zeros_gives_its_places(pack, dest, cells):
+    pack(f"file\tlabel\n0.jpg\t{cells[0]}\n1.jpg\t{cells[1]}\n")
+    assert labels(dest) == {"0.jpg": ["2"], "1.jpg": ["0", "1"]}
+
+
 def test_integers_keep_their_numbers(pack, dest):
     pack("id,target\n0,10 2\n1,0\n")
     stored = {r.key: r.meta["labels"] for r in shardkit.open_dataset(dest)["train"]}
@@ -103,6 +112,7 @@ def test_none_of_the_classes_is_not_the_same_as_unlabelled(pack, dest):
         ("file,a,b\n0.jpg,1,0\n1.jpg,2,1", {"label_column": "a,b"}, "'a' has '2' in row 3"),
         ("file,a,b,age\n0.jpg,1,0,30\n1.jpg,1,1,40", {}, r"--label-column 'a\.\.b'"),
         ("file,tags,labels\n0.jpg,a b,c", {"label_column": "tags"}, "another column of that name"),
+        ("file,label,Confidence\n0.jpg,a,1\n1.jpg,a,0", {}, "confidence in row 3 of l.csv is 0"),
         ("file,label\n0.jpg,0 2\n1.jpg,10 oops", {}, "'oops'"),
         ('file,label\n0.jpg,"[{""a"": 1}]"', {}, "dotted name"),
     ],

@@ -70,6 +70,20 @@ def test_the_sources_own_test_split_stays(source, dest):
     assert counts(dest) == {"train": {"a": 2}, "val": {"a": 2}, "test": {"a": 3}}
 
 
+def test_classes_do_not_all_round_the_same_way(source, dest):
+    lay_out(source, **{f"c{n}": 5 for n in range(10)})
+    summary = inline.pack(source, dest, split="train=0.7,val=0.3", stratify=True, dry_run=True)
+    assert sorted(summary.reading["counts"]["val"].values()) == [1] * 5 + [2] * 5
+
+
+def test_a_split_that_stays_empty_is_named(source, dest):
+    lay_out(source, a=1, b=1)
+    assert (
+        "too few images or groups to put any in test, val"
+        in inline.pack(source, dest, **RULE).warnings[0]
+    )
+
+
 def test_it_needs_shares(source, dest):
     with pytest.raises(shardkit.UsageError, match="goes with --split"):
         inline.pack(source, dest, stratify=True)

@@ -22,6 +22,7 @@ from shardkit.format.keys import NOT_IN_SOURCE
 from shardkit.planning.candidates import Candidates, hash_split, split_hashes, units
 from shardkit.sources import columns
 from shardkit.sources.base import TRAINING
+from shardkit.text import some
 
 Counts = NDArray[np.int64]
 
@@ -59,17 +60,23 @@ def divide(
     active = np.union1d(unit[counted], old_unit[packed])
     hashes = split_hashes(coded.dictionary.take(active))
     active = active[np.lexsort((hashes, stratum[active]))]
+    # What rounding has kept from each split so far, so that not every class rounds the same way.
+    owed, share = np.zeros(len(names)), np.array(list(shares.values()))
     for peers in np.split(active, np.flatnonzero(np.diff(stratum[active])) + 1):
         new = peers[place[peers] < 0]
         held = np.bincount(place[peers] + 1, minlength=len(names) + 1)[1:]
-        place[new] = np.repeat(np.arange(len(names)), allot(len(new), held, shares))
+        more = allot(len(new), held, shares, owed)
+        place[new] = np.repeat(np.arange(len(names)), more)
+        owed += share * len(peers) - held - more
+    if empty := [name for n, name in enumerate(names) if len(active) and n not in place]:
+        found.warnings.append(f"There are too few images or groups to put any in {some(empty)}.")
     left_out = np.flatnonzero(place < 0)  # they only need a split to be named in
     place[left_out] = hash_split(coded.dictionary.take(left_out), shares)
     split = np.where(divided, place[unit] + len(found.splits), found.split)
     found.split, found.splits = columns.codes(columns.named(split, [*found.splits, *names]))
 
 
-def allot(count: int, held: Counts, shares: Mapping[str, float]) -> Counts:
+def allot(count: int, held: Counts, shares: Mapping[str, float], owed: Any = 0) -> Counts:
     """Return how many of `count` more each split gets. No split stays empty if it can be helped."""
     share = np.array(list(shares.values()))
     due = share * (held.sum() + count)
@@ -78,7 +85,7 @@ def allot(count: int, held: Counts, shares: Mapping[str, float]) -> Counts:
         total = np.maximum(total, 1)
     while (missing := held.sum() + count - total.sum()) != 0:
         if missing > 0:
-            total[(due - total).argmax()] += 1
+            total[np.where(total < due, due - total + owed, -np.inf).argmax()] += 1
         else:  # take from the fullest split, and its last one only if no other has any to give
             total[
                 np.where(total > held, total - due + total.sum() * (total > 1), -np.inf).argmax()

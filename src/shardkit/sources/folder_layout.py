@@ -42,7 +42,6 @@ _IMAGES = pa.schema(
     ]
 )
 
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sorted(SPLIT_FOLDERS))})(?![a-z])")
 _SAYS_SPLIT = re.compile(
     r"(?<![a-z])(train|val|test|dev|eval|hold_?out|held_?out|query|gallery)"
     r"(?:ing|id|idation|idate|uation)?(?:sets?|lists?|data|images|labels)?(?![a-z])"
@@ -232,8 +231,14 @@ def mapped_folder(path: Sequence[str], split_map: Mapping[str, str]) -> tuple[in
 
 def split_in(name: str) -> str | None:
     """Return the split that a name such as `PublicTest` or `val2017.txt` mentions, for warnings."""
-    words = _SAYS_SPLIT.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = _SAYS_SPLIT.findall(_words(name))
+    if "partition" in name.lower():  # list_eval_partition.txt has every split
+        return None
     return "train" if "train" in words else str(words[0]) if words else None
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def _check_wrappers(
@@ -330,11 +335,12 @@ def _split_like(paths: list[Path]) -> list[str]:
     """Return folders such as `seg_train` and `seg_test`, but not `toy_train` and `test_tube`."""
     alike: dict[str, list[str]] = {}
     for name in sorted({name for path in paths for name in path}):
-        if _SPLIT_WORD.search(name.lower()):
-            rest = re.sub(r"[\W\d_]", "", _SPLIT_WORD.sub("", name.lower(), 1))
+        if split_in(name):
+            rest = re.sub(r"[\W\d_]", "", _SAYS_SPLIT.sub("", _words(name), 1))
             alike.setdefault(rest, []).append(name)
     mixed = (names for names in alike.values() if len({split_in(n) == "train" for n in names}) > 1)
-    return next(mixed, [])
+    names = next(mixed, [])
+    return [*names, *(name for name in alike.get("", ()) if name not in names)] if names else []
 
 
 def _ask_for_labels(paths: list[Path]) -> str:
@@ -347,6 +353,6 @@ def _ask_for_labels(paths: list[Path]) -> str:
     tops = {path[0] for path in paths if path}
     if len(tops) == 1:
         lines.append(f"All of them are under {deep[0]}/. If it only wraps them, give it as SOURCE.")
-    elif any(_SPLIT_WORD.search(top.lower()) for top in tops):
+    elif any(map(split_in, tops)):
         lines.append("If the top folders are splits, name them, as in --split-map a=train,b=val.")
     return "\n".join(lines)

@@ -84,7 +84,7 @@ def test_lists_in_split_folders_are_pointed_out(pack):
 
 
 def test_split_folders_in_the_paths_of_a_list_are_pointed_out(pack):
-    keys = ["data/train2017/1.jpg", "data/val2017/2.jpg"]
+    keys = ["data/raw/train2017/1.jpg", "data/raw/val2017/2.jpg"]
     first = pack("l.csv", keys, l_csv=["file,label", *(f"{key},a" for key in keys)])
     second = pack(f"l.csv {advice(first, '--split-map')}")
     assert second.data == {"train": {keys[0]: "a"}, "val": {keys[1]: "a"}}
@@ -103,6 +103,7 @@ def test_a_list_for_training_and_validation_together_is_no_held_out_list(pack):
         ("Usage", "train", "PublicTest", "publictest"),
         ("test", "False", "True", "test"),
         ("holdout", "n", "y", "holdout"),
+        ("is_valid", "", "x", "val"),
         ("stage", "train", "holdout", "holdout"),
     ],
 )
@@ -112,7 +113,8 @@ def test_a_column_that_holds_images_out_is_pointed_out(pack, column, train, othe
     first = pack(f"l.csv {flags}", SIX, l_csv=[f"fname,labels,{column}", *cells])
     assert first.data == {"train": TRUTH}
     second = pack(f"l.csv {advice(first, '--split-column')}")
-    assert (second.data[split], len(second.data["train"]), second.notes) == (HELD_OUT, 4, "")
+    assert (second.data[split], len(second.data["train"])) == (HELD_OUT, 4)
+    assert bool(second.notes) == (not train)  # rows without a split are pointed out
 
 
 def test_numbered_splits_are_mapped_to_names(pack):
@@ -143,6 +145,11 @@ def test_one_json_document_is_sent_to_a_table(pack, document):
     assert "shardkit.pack" in pack("l.json", SIX, l_json=[json.dumps(document)]).notes
 
 
+def test_an_id_beside_a_nested_file_name_is_asked_about(pack):
+    first = pack("l.jsonl", SIX, l_jsonl=rows('{{"id":{n},"data":{{"image":"{key}"}}}}'))
+    assert (first.data, "'id', 'data.image'" in first.notes) == (None, True)
+
+
 def test_a_split_map_that_names_nothing_is_refused(pack):
     assert pack("l.txt --split-map 'x.txt=val,*=train'", SIX, l_txt=SIX).data is None
     assert pack(". --split-map x=val").data is None
@@ -165,7 +172,11 @@ def test_a_nested_field_of_splits_is_pointed_out(pack):
 
 @pytest.mark.parametrize(
     "names",
-    [["seg_train/a/1.jpg", "seg_test/a/2.jpg"], ["a/train/1.jpg", "a/test/2.jpg"]],
+    [
+        ["seg_train/a/1.jpg", "seg_test/a/2.jpg"],
+        ["trainingSet/a/1.jpg", "testSet/a/2.jpg"],
+        ["a/train/1.jpg", "a/test/2.jpg"],
+    ],
 )
 def test_folders_that_look_like_splits_become_splits(pack, names):
     first = pack(". --labels parent", names)

@@ -17,8 +17,16 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources.base import without_point_zero
 from shardkit.sources.columns import codes, extract, flags, named
-from shardkit.sources.lists.cells import GAP, TEXT, distinct, matches
-from shardkit.sources.lists.roles import EXTENSION, NO, YES, Roles, indicator_columns, squeezed
+from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, matches
+from shardkit.sources.lists.roles import (
+    EXTENSION,
+    NO,
+    YES,
+    Roles,
+    indicator_columns,
+    lookup,
+    squeezed,
+)
 from shardkit.sources.lists.sheet import LINES, Sheet
 from shardkit.sources.option_files import listed_classes
 from shardkit.text import counted
@@ -63,12 +71,23 @@ def read_labels(
     classes = set(listed_classes(options) or ())
 
     if options.multi_label:
+        if (sure := lookup(sheet, "confidence")) and (
+            no := flags(matches(sheet.text(sure), NO))
+        ).any():
+            raise UsageError(
+                f"The {sure} in {sheet.place(no.argmax())} is 0, which says that the image lacks "
+                "that label. Drop such rows in a table for shardkit.pack, or rename the column."
+            )
         divide, how = _divider(cells, keys, options)
         numbers, spellings = codes(cells)
         tags = pa.array([[s] if s in classes else divide(s) for s in spellings], pa.list_(TEXT))
         tags = tags.take(pa.array(numbers, mask=numbers < 0))
         rows, values = rows[pc.list_parent_indices(tags).to_numpy()], tags.flatten()
         origin += how
+        if width := _vector_width(tags):
+            on = np.flatnonzero(flags(matches(values, YES)))
+            places = list(map(str, range(width)))
+            return Labels(rows[on], named(on % width, places), f"{origin}, a 1 at each", places)
     elif options.label_pattern:
         values = extract(cells, options.label_pattern)
     if options.label_pattern:
@@ -186,12 +205,22 @@ def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str
     return lambda cell: _parts(cell, mark), f", divided at {mark!r}"
 
 
+def _vector_width(tags: pa.ListArray) -> int:
+    """Return the length of lists such as 0,0,1,0, whose places are the classes, or else 0."""
+    lengths, held = pc.unique(pc.list_value_length(tags)).drop_null(), pc.unique(tags.flatten())
+    if len(lengths) != 1 or not all_match(held, f"{YES}|{NO}"):
+        return 0
+    repeats = any(len(set(items)) < len(items) for items in tags.drop_null()[:1000].to_pylist())
+    return int(lengths[0].as_py()) * repeats
+
+
 def _parts(cell: str, mark: str) -> list[str]:
     return list(filter(None, map(str.strip, cell.split(mark.strip() or None))))
 
 
 def _is_bracketed(cell: str) -> bool:
-    return cell[0] + cell[-1] in ("[]", "{}")
+    is_tuple = re.fullmatch(r"""\((['"].*['"]|[0-9]+,[0-9, ]*),?\)""", cell)
+    return cell[0] + cell[-1] in ("[]", "{}") or bool(is_tuple)
 
 
 def _items(cell: str) -> list[str]:

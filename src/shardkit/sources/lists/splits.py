@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from shardkit.errors import UsageError
 from shardkit.format.layout import is_split_name
 from shardkit.options import PackOptions
-from shardkit.sources.base import SPLIT_FOLDERS, TRAINING
+from shardkit.sources.base import SPLIT_FOLDERS, TRAINING, USUAL_SPLITS
 from shardkit.sources.columns import codes, named
 from shardkit.sources.folder_layout import mapped_folder, split_in
 from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, whole
@@ -29,7 +29,7 @@ _BLANK = re.compile(f"{GAP}|{UNASSIGNED}|na|null", re.IGNORECASE)
 _YES_OR_NO = re.compile(
     r"(?:is|in|for)?(train|val|test|holdout|heldout)(?:ing|id|idation)?(?:image|img|set)?"
 )
-_YES, _NO = f"{YES}|[yt]", f"{NO}|[nf]"
+_YES, _NO = f"{YES}|[ytx]", f"{NO}|[nf]"
 _NUMBERED = {"partition", "subset", "set", "evaluationstatus"}  # columns that may number splits
 
 
@@ -153,7 +153,7 @@ def unread_splits(
         sheet.files, [root] * len(sheet.files) if _is_only_a_split(root) else homes, strict=False
     )
     by_list = {file: split_in(file.rpartition("/")[2]) or split_in(home) for file, home in lists}
-    steps = {step for folder in distinct(parents(keys)) for step in folder.split("/")[:2]}
+    steps = {step for folder in distinct(parents(keys)) for step in folder.split("/")}
     by_folder = {step: split_in(step) for step in sorted(steps) if _is_only_a_split(step)}
     for places in (by_list, by_folder):
         if held_out := [place for place, split in places.items() if split not in (None, "train")]:
@@ -168,8 +168,8 @@ def unread_splits(
 
 def _is_only_a_split(folder: str) -> bool:
     """Tell `val2017` and `test_images` from the class `test_tube`."""
-    rest = re.sub(r"(?i)images?|imgs?|data|set|seg|[\W\d_]", "", folder).lower()
-    return rest in SPLIT_FOLDERS or rest in ("dev", "eval")
+    rest = re.sub(r"(?i)images?|imgs?|data|set|seg|bounding|box|[\W\d_]", "", folder).lower()
+    return rest in USUAL_SPLITS or rest in ("query", "gallery")
 
 
 def _split_like(sheet: Sheet, name: str) -> list[str]:
