@@ -42,7 +42,8 @@ _FEATURES = {
 }
 
 
-@tf.autograph.experimental.do_not_convert  # rewriting our functions would take seconds
+# AutoGraph would take seconds to rewrite the functions below, and none needs it.
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def tf_dataset(records: Records, options: TfOptions) -> Any:
     planner = Planner(records, options)
     place = planner.place()  # now, and not as a pass starts, because the cardinality depends on it
@@ -92,7 +93,7 @@ def _from_graph(
     if crop := Crop.of(options):
         keys = crop_keys(options.seed, range(options.epoch, options.epoch + _COUNTED_PASSES))
     names = ["images", "labels", *["keys"] * options.as_dict, *["heights", "widths"] * bool(crop)]
-    features = {key: tf.io.FixedLenFeature([], kind) for key, kind in map(_FEATURES.get, names)}
+    features = {_FEATURES[n][0]: tf.io.FixedLenFeature([], _FEATURES[n][1]) for n in names}
 
     def parse(examples: Any, numbers: Any, turn: Any) -> dict[str, Any]:
         parsed = tf.io.parse_example(examples, {**features, **meta})
@@ -102,7 +103,7 @@ def _from_graph(
             boxes, flipped = boxes_of(crop, numbers, widths, heights, keys[turn % _COUNTED_PASSES])
             columns |= {"crop_boxes": boxes, "flipped": flipped}
             columns["sides"] = tf.stack([heights, widths], axis=1)
-        return columns | parsed
+        return {**columns, **parsed}
 
     # Reading the padded epoch, and leaving out its last step, lets each pass drop other records.
     planner = Planner(stored, replace(options, remainder="pad"))
@@ -118,6 +119,7 @@ def _from_loader(
 ) -> Any:
     shared = {field.name: getattr(options, field.name) for field in fields(Options)}
     feed = Feed(records, LoaderOptions(**shared))
+    kinds: dict[str, tuple[Any, ...]]  # each column's type, then the shape of an item
     kinds = {"images": (tf.string,), "labels": (tf.int64,), "valid": (tf.bool,)}
     kinds |= dict.fromkeys(["keys"] * options.as_dict + ["meta"] * bool(meta), (tf.string,))
     if crop := feed.decoder.crop:
