@@ -137,6 +137,8 @@ def _encoding(value: Any, option: str) -> str:
 
 def _names(value: Any, _option: str) -> list[str]:
     names = value.split(",") if isinstance(value, str) else value
+    if isinstance(names, set | frozenset):  # which has another order in each run
+        names = sorted(names)
     return [name.strip() for name in names if name.strip()]
 
 

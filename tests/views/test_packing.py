@@ -119,3 +119,13 @@ def test_datasets_are_merged_within_one_bucket(pets, farm, gcs, dest):
         inline.pack(mix([pets, remote[1]]), dest)
     inline.pack(["gs://bucket/a/pets", "gs://bucket/farm"], dest)
     assert content(shardkit.open_dataset(dest)["train"]) == content(mix(remote))
+
+
+def test_records_without_a_label_are_not_dropped_beside_labelled_ones(pets, tmp_path, dest):
+    bare = shardkit.open_dataset(pack_rows(tmp_path, [{"path": f"b{n}.jpg"} for n in range(3)]))
+    partly = bare["train"].updated({"key": ["b1.jpg"], "label": ["cat"]})
+    for view, count in ((partly, 2), (mix([pets, bare["train"]]), 3)):
+        with pytest.raises(UsageError, match=f"train would have {count} records without a label"):
+            inline.pack(view, dest)
+    inline.pack({"train": pets, "test": bare["train"]}, dest)
+    assert [len(shardkit.open_dataset(dest)[name]) for name in ("train", "test")] == [60, 3]

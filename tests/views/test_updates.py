@@ -50,6 +50,7 @@ def test_label_numbers_lists_and_groups(pets, farm, tags, fixes):
         ("key,label\np1.jpg,cat\np1.jpg,dog\n", r"p1\.jpg has one label in row 2 .* in row 3"),
         ("key,split,label\np1.jpg,val,cat\n", "cannot move it"),
         ("key,label\np1.jpg,Dog\n", "'Dog' in row 2 of fixes.csv is almost the class 'dog'"),
+        ("key,label\np1.jpg,NA\n", "'NA' in row 2 of fixes.csv may stand for an empty cell"),
         ("key,label\np1.jpg,3\n", "not one from 0 to 2"),
         ("key,label\np1.jpg,cat|dog\n", "is a list"),
         ("key,label,class\np1.jpg,cat,dog\n", "both 'label' and 'class'"),
@@ -70,3 +71,19 @@ def test_a_number_that_is_also_a_name_is_not_guessed(tmp_path):
         train.updated({"key": ["0.jpg"], "label": [2]})
     for column, label in (("class", 1), ("label_index", 2)):
         assert train.updated({"key": ["0.jpg"], column: [2]}).get("0.jpg").label == label
+
+
+@pytest.mark.parametrize(
+    ("title", "value", "warns"),
+    [
+        ("animal", "dog", True),
+        ("new_label", "2", True),
+        ("species", "fox", True),
+        ("by", "Al", False),
+    ],
+)
+def test_labels_under_another_title_are_not_taken_as_meta_silently(
+    pets, caplog, title, value, warns
+):
+    assert names(pets.updated({"key": ["p1.jpg"], title: [value]})) == names(pets)
+    assert (f"{title!r} of the table is added as meta" in caplog.text) == warns

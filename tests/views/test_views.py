@@ -13,7 +13,7 @@ import shardkit
 from shardkit import UsageError, mix
 from tests.support import inline
 from tests.support.sources import flip_bit, jpeg, write_tree
-from tests.views.conftest import names
+from tests.views.conftest import names, pack_rows
 
 VIEWS = {
     "stored": lambda pets, farm, tags: pets,
@@ -232,3 +232,34 @@ def test_a_datasets_table_has_every_split(pets_path):
     table = shardkit.open_dataset(pets_path).table(["age"])
     rows = sorted(zip(table["age"].to_pylist(), table["split"].to_pylist(), strict=True))
     assert rows == [(age, "train" if age < 60 else "val") for age in range(70)]
+
+
+def test_an_append_may_lack_the_meta_columns_of_earlier_commits(tmp_path, dest):
+    pack_rows(tmp_path, [{"path": "a.jpg", "age": 1, "city": "Rome"}])
+    pack_rows(tmp_path, [{"path": "b.jpg", "age": 2}], "later", append=True)
+    path = pack_rows(tmp_path, [{"path": "c.jpg"}], "last", append=True)
+    train = shardkit.open_dataset(path)["train"]
+    expected = {"age": [1, 2, None], "city": ["Rome", None, None]}
+    assert train.table(["age", "city"]).to_pydict() == expected
+    inline.pack(path, dest)
+    assert {r.key: r for r in shardkit.open_dataset(dest)["train"]} == {r.key: r for r in train}
+
+
+def test_a_set_gives_every_process_the_same_labels(pets, farm, dest):
+    letters = list("abcdefgh")
+    view = pets.updated({"key": [f"p{n}.jpg" for n in range(8)], "label": letters})
+    assert view.select(classes=set(letters), renumber=True).classes == letters
+    inline.pack(view, dest, keep_classes=set(letters), renumber=True)
+    assert shardkit.open_dataset(dest).classes == letters
+    with pytest.raises(UsageError, match="takes a list of splits"):
+        mix({pets, farm})
+
+
+def test_a_mask_or_weights_from_a_sorted_data_frame_are_refused(pets):
+    frame = pets.table().to_pandas().sort_values("age")
+    with pytest.raises(UsageError, match=r"sort_index\(\)"):
+        pets.select(frame.age < 3)
+    with pytest.raises(UsageError, match=r"sort_index\(\)"):
+        pets.loader(4, weights=frame.age)
+    for which in ((frame.age < 3).sort_index(), frame.key[:3], frame.index[:3]):
+        assert set(names(pets.select(which))) == {"p0.jpg", "p1.jpg", "p2.jpg"}

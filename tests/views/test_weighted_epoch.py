@@ -86,6 +86,16 @@ def test_a_large_source_is_gone_through_over_the_epochs():
     assert set(np.concatenate(epochs)) == set(range(203))
 
 
+@pytest.mark.parametrize("share", [0.1, 0.33, 0.441])
+def test_no_record_is_passed_over_when_the_draws_are_no_whole_number(share):
+    weights, seen, drawn = Shares([0, 180, 203], [share, 1 - share]), set(), 0
+    for epoch in range(9):
+        numbers = np.concatenate(records_of(weights, start(epoch), Layout(1, 203)))
+        seen.update(numbers[numbers < 180])
+        drawn += np.sum(numbers < 180)
+        assert len(seen) == min(drawn, 180)
+
+
 def test_a_record_is_drawn_by_its_weight_and_its_repeats_are_spread():
     weights = np.resize([1.0, 1, 0, 5, 1, 0.3], 203)
     expected = weights * 203 / weights.sum()

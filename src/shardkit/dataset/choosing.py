@@ -34,6 +34,8 @@ def select(
     if which is not None:
         contents = Selected(contents, _numbers(contents, which))
     if classes is not None:
+        if isinstance(classes, set | frozenset):  # each rank would number them its own way
+            classes = sorted(classes, key=str)
         classes = list(dict.fromkeys([classes] if isinstance(classes, str) else classes))
         contents = Selected(contents, of_classes(contents, classes))
     if share is not None:
@@ -55,6 +57,7 @@ def _numbers(contents: Contents, which: Any) -> Numbers:
                 f"The mask has {counted(len(values), 'value')}, for {counted(count, 'record')}. "
                 "Make it from the table() of the same split."
             )
+        _refuse_reordered(which, "mask")
         return np.flatnonzero(flags(values))
     if not len(values):
         return np.zeros(0, np.int64)
@@ -70,6 +73,18 @@ def _numbers(contents: Contents, which: Any) -> Numbers:
     if values.type in (pa.string(), pa.large_string(), pa.string_view()):
         return _rows_of_keys(contents.table(["key"])["key"], values.cast(pa.large_string()))
     raise _no_choice(f"values of type {values.type}{' with gaps' * bool(values.null_count)}")
+
+
+def _refuse_reordered(values: Any, what: str) -> None:
+    """Refuse a column of a DataFrame that was sorted or shuffled: pandas would go by its index."""
+    index = getattr(values, "index", None)
+    if getattr(index, "is_monotonic_increasing", True):
+        return
+    if np.array_equal(np.sort(np.asarray(index)), np.arange(len(values))):
+        raise UsageError(
+            f"The rows of the {what} are not in the order of their index, so they would fall to "
+            "other records. Call .sort_index() on it, or .to_numpy() if this order is right."
+        )
 
 
 def _rows_of_keys(keys: pa.ChunkedArray, wanted: pa.ChunkedArray) -> Numbers:
@@ -245,6 +260,7 @@ def weighted(contents: Contents, weights: Any) -> Weighted:
         )
     if not isinstance(weights, str):
         values = checked_weights(weights, contents.count, "record")
+        _refuse_reordered(weights, "weights")
         return Weighted(contents, values, values)
     if weights != "balanced":
         raise UsageError(f'weights is "balanced" or a number for each record, not {weights!r}.')

@@ -172,7 +172,7 @@ def _column(shards: Shards, shard: int, index: pa.Table, field: pa.Field) -> Any
             return index["note"].dictionary_encode()
         case name if name in PLAIN_COLUMNS:
             return index[name].cast(field.type)
-    return pa.nulls(len(index), field.type)  # a meta column that a later commit brought
+    return pa.nulls(len(index), field.type)  # a meta column that only other commits have
 
 
 class _StoredMeta:
@@ -192,7 +192,9 @@ class _StoredMeta:
         numbers = self._rows["shard"].to_numpy()
         self._order = pc.sort_indices(self._rows["shard"]).to_numpy()
         self._starts = np.append(0, np.bincount(numbers, minlength=len(shards.entries)).cumsum())
-        self._shards, self._names = shards, names
+        self._shards = shards
+        # An append has no column for the meta that its source lacked.
+        self._names = [name for name in names if name in self._rows.column_names]
 
     def of(self, shard: int, keys: pa.ChunkedArray) -> dict[str, Any]:
         by_key = self._order[self._starts[shard] : self._starts[shard + 1]]

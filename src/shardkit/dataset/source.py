@@ -30,7 +30,7 @@ from shardkit.sources import columns
 from shardkit.sources.base import LIST_OPTIONS, Inventory, check_count, refuse_options
 from shardkit.sources.lists.cells import joined
 from shardkit.storage import escape_name, is_remote, open_store
-from shardkit.text import some
+from shardkit.text import counted, some
 
 _COLUMNS = ["key", "size", "version", "label", "group", "path", "offset", "note", "dataset"]
 
@@ -114,6 +114,7 @@ class DatasetSource:
         found.exclusions = self._exclusions(contents, table["key"])
         found.table = table.drop_columns(["label"] + [SETS_COLUMN] * contents.multi_label)
         if self.options.labels != "none":
+            _refuse_partly_labelled(table)
             name = "labels" if contents.multi_label else "label"
             found.table = found.table.append_column(name, self._label_names(contents, table))
             found.classes = None if self.options.label_pattern else list(contents.classes)
@@ -218,6 +219,20 @@ class DatasetSource:
 def moves_records(parts: Sequence[Part]) -> bool:
     """Say whether any record goes into a split of another name than the one it is stored in."""
     return any(origin.split != part.split for part in parts for origin in part.contents.origins)
+
+
+def _refuse_partly_labelled(table: pa.Table) -> None:
+    """A stored split has a label for every record or for none, so a pack would skip the rest."""
+    numbers, splits = columns.codes(table["split"])
+    labelled = table["label"].to_numpy() >= 0
+    if (bare := np.isin(numbers, np.unique(numbers[labelled])) & ~labelled).any():
+        first = numbers[bare.argmax()]
+        keys = table["key"].filter(bare & (numbers == first))
+        raise UsageError(
+            f"The split {splits[first]} would have {counted(len(keys), 'record')} without a label "
+            f"beside labelled ones: {some(keys[:4].to_pylist())}. Label them, pack them as another "
+            "split, or leave them out with --keep-classes or select(classes=view.classes)."
+        )
 
 
 def _refuse_repeats(table: pa.Table) -> None:

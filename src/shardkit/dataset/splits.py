@@ -316,8 +316,10 @@ def mix(splits: Iterable[Split] | Mapping[str, Split], weights: Any = None) -> S
     named = splits if isinstance(splits, Mapping) and not isinstance(splits, Dataset) else None
     if named is not None:
         parts = list(named.values())
+    elif isinstance(splits, Split | set | frozenset) or not isinstance(splits, Iterable):
+        parts = []  # a set has another order in each rank
     else:
-        parts = [] if isinstance(splits, Split) or not isinstance(splits, Iterable) else [*splits]
+        parts = [*splits]
     if not parts or not all(isinstance(part, Split) for part in parts):
         raise UsageError(
             f'mix takes a list of splits, as in mix([a["train"], b["train"]]); not {splits!r:.80}.'

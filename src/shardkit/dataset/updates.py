@@ -36,6 +36,7 @@ from shardkit.text import counted, printable, some
 # `class` holds names and `label_index` numbers. The others hold whichever is the only reading.
 _LABEL_COLUMNS = ("label", "labels", "class", "classes", "label_index")
 _ROW_COUNTERS = ("column_1", "unnamed: 0", "__index_level_0__")  # what pandas saves its index as
+_GAP_WORDS = ("na", "n/a", "nan", "null")  # as R, SQL and str() write a missing value
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -85,6 +86,7 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
     numbers = _records_named(sheet, key, contents, splits)
     classes, types, values = list(contents.classes), dict(contents.meta_types), {}
     sources: dict[str, str] = {}
+    warnings = []
     for title in sheet.columns:
         if title in (key, "split", *_ROW_COUNTERS):
             continue
@@ -102,6 +104,8 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
         elif column in ("width", "height"):
             _check_unchanged(sheet, title, contents.table([column])[column].take(numbers))
         elif not sheet.columns[title].empty:
+            if title == column.removeprefix(META_PREFIX) and title not in types:
+                warnings += _if_meant_as_labels(sheet, title, contents.classes)
             values[column] = _meta(sheet, title, column.removeprefix(META_PREFIX), types)
     if not values:
         raise UsageError(f"{sheet.title} has nothing to set. Add a column `label`, or one of meta.")
@@ -115,7 +119,6 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
         _shown(name, contents): int(np.sum(flags(new.is_valid()) & ~_same(before[name], new)))
         for name, new in zip(table.column_names, table.columns, strict=True)
     }
-    warnings = []
     if (added := classes[len(contents.classes) :]) and contents.classes:
         warnings.append(
             f"{sheet.title} adds {counted(len(added), 'class', 'classes')}: {some(added, 9)}."
@@ -218,6 +221,18 @@ def _target(title: str, sheet: Sheet, contents: Contents) -> str:
     return title if title in ("group", "width", "height") else META_PREFIX + name
 
 
+def _if_meant_as_labels(sheet: Sheet, title: str, classes: Sequence[str]) -> list[str]:
+    """Warn of a new meta column whose title or values suggest that it should set the labels."""
+    cells = set(sheet.sample(title))
+    names = cells.issubset(classes) and not all(map(_INTEGER.fullmatch, cells))
+    if not (names or role_of(title) == "label" or "label" in title.lower()):
+        return []
+    return [
+        f"The column {title!r} of {sheet.title} is added as meta, and changes no label. If it "
+        f"should, name it `label`; if not, name it {META_PREFIX}{title}."
+    ]
+
+
 def _without_gaps(sheet: Sheet, title: str) -> Any:
     text = sheet.text(title)
     return pc.if_else(matches(text, GAP), NO_TEXT, text)
@@ -285,6 +300,12 @@ def _labels(sheet: Sheet, title: str, classes: list[str], multi_label: bool) -> 
 
     numbers = _as_numbers(names, title.lower(), classes, where)
     if numbers is None:
+        gaps = sorted(name for name in names.difference(position) if name.lower() in _GAP_WORDS)
+        if gaps and title.lower() not in ("class", "classes"):
+            raise UsageError(
+                f"The label {where(gaps[0])} may stand for an empty cell. Blank it, or name the "
+                "column `class` if it is a new class."
+            )
         classes += _new_classes(names.difference(position), classes, where)
         numbers = {name: number for number, name in enumerate(classes)}
     labels = [sorted({numbers[name] for name in its}) for its in listed]

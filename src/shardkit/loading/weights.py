@@ -38,7 +38,8 @@ class Shares:
         return shares / (shares.sum() or 1)
 
     def groups(self, seed: int, epoch: int) -> list[Group]:
-        draws = _rounded(self.fractions(), self.bounds[-1], seed, epoch).tolist()
+        # Rounded alike in every epoch, so that a source can go on where the last epoch left it.
+        draws = _rounded(self.fractions(), self.bounds[-1], seed, 0).tolist()
         sources = zip(pairwise(self.bounds), draws, strict=True)
         return [Group(range(*bounds), count) for bounds, count in sources if count]
 
