@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from shardkit.format.frames import FOOTER_BYTES, HEADER_BYTES
 from shardkit.format.layout import MAX_RECORD_BYTES
@@ -64,6 +65,16 @@ def idx_lines(index: pa.Table) -> bytes:
     return b"%d %d\n" * len(index) % tuple(numbers.ravel().tolist())
 
 
+def numbers_of(table: pa.Table, name: str) -> NDArray[Any]:
+    """Return a number column of a decoded index, without a copy.
+
+    Arrow's `to_numpy` would import pandas if it is installed, which takes longer than reading
+    200,000 small records.
+    """
+    column = table[name].chunk(0)
+    return np.frombuffer(column.buffers()[1], str(column.type))[column.offset :][: len(column)]
+
+
 def decode_index(data: bytes, shard: Shard, classes: int, columns: Sequence[str]) -> pa.Table:
     """Return RECORD_COLUMNS and `columns`. Raises ValueError unless the rows tile the shard."""
     names = list(dict.fromkeys([*RECORD_COLUMNS, *columns]))
@@ -77,7 +88,7 @@ def decode_index(data: bytes, shard: Shard, classes: int, columns: Sequence[str]
     if not table.schema.equals(pa.schema([SCHEMA.field(name) for name in names])):
         raise ValueError("its columns are not those of an index")
     label, offset, length, image_offset, image_length = (
-        table[name].to_numpy() for name in RECORD_COLUMNS[1:6]
+        numbers_of(table, name) for name in RECORD_COLUMNS[1:6]
     )
     ends = offset + length
     if not (

@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 from google_crc32c import extend
+from numpy.typing import NDArray
 
-from shardkit.format.index import RECORD_COLUMNS
+from shardkit.format.index import RECORD_COLUMNS, numbers_of
 
 _FEW_KEYS = 64
 
@@ -42,7 +43,7 @@ class Index:
             self.width,
             self.height,
             self.crc32c,
-        ) = (memoryview(table[name].to_numpy()) for name in RECORD_COLUMNS[1:])
+        ) = (numbers_of(table, name).data for name in RECORD_COLUMNS[1:])
         self.crc_before = np.append(np.uint32(0), self.crc32c[:-1]).data
         self.nbytes: int = table.nbytes + self.crc_before.nbytes
         _, ends, text = self.keys.buffers()
@@ -58,7 +59,14 @@ class Index:
     def keys_of(self, start: int, stop: int) -> Iterable[str]:
         if stop - start < _FEW_KEYS:  # Arrow is faster by the key, but has to win the GIL back
             return map(self.key, range(start, stop))
-        keys: list[str] = self.keys[start:stop].to_numpy(zero_copy_only=False).tolist()
+        keys: list[str] = self.keys[start:stop].to_pylist()
+        return keys
+
+    def keys_at(self, rows: NDArray[np.int64]) -> list[str]:
+        # Given a NumPy array, Arrow would import pandas.
+        buffer = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+        picks = pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer])
+        keys: list[str] = self.keys.take(picks).to_pylist()
         return keys
 
     def is_intact(self, start: int, stop: int, data: bytes | memoryview) -> bool:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -157,21 +158,28 @@ class Shards:
             for index in indexes:
                 yield from index.blocks(self.block_bytes)
 
-    def read(self, blocks: Iterable[Block], *, ahead: int = 64 << 20) -> Generator[list[Record]]:
+    def read(
+        self, blocks: Iterable[Block], *, ahead: int = 64 << 20
+    ) -> Generator[Iterator[Record]]:
         """Yield each block's records, fetching up to `ahead` bytes early."""
         asked: deque[Block] = deque()
 
-        def excerpts() -> Iterator[Excerpt]:
+        def ranges() -> Iterator[tuple[str, int, int]]:
             for block in blocks:
                 asked.append(block)
-                yield self._excerpt(block)
+                yield self.name(block.rows.shard), block.rows.offset[block.start], block.nbytes
 
-        with closing(self.fetch(excerpts(), ahead=ahead)) as fetched:
-            for parts in fetched:
-                block = asked.popleft()
-                if parts is None:
-                    raise self.bad_frame(block.rows, block.start, None)
-                yield self._records(block, parts)
+        try:
+            with closing(self.store.read_ranges(ranges(), ahead=ahead)) as reads:
+                for data in reads:
+                    index, first, stop = block = asked.popleft()
+                    # Checked here and not by the reading threads. It lets go of the GIL, which
+                    # they need between reads, and which a loop over small records never would.
+                    if not index.is_intact(first, stop, data):
+                        raise self.bad_block(block, data)
+                    yield self._records(block, data)
+        except NotFound as error:
+            raise self.bad_frame(asked[0].rows, asked[0].start, None) from error
 
     def fetch(self, excerpts: Iterable[Excerpt], *, ahead: int) -> Generator[Parts | None]:
         """Yield each excerpt's parts, or None where its shard is missing."""
@@ -194,10 +202,6 @@ class Shards:
             except NotFound:
                 waiting.popleft()
             yield None
-
-    def parse(self, block: Block, data: bytes) -> list[Record]:
-        """Check and slice a block's bytes."""
-        return self._records(block, self._excerpt(block).cut(data))
 
     def excerpt(self, shard: int, places: Places, first: int, stop: int) -> Excerpt:
         """Ask for these rows' images and, if the dataset has meta columns, what follows each."""
@@ -222,23 +226,33 @@ class Shards:
         contents = parts.contents
         return (contents[::2], contents[1::2]) if self.meta_types else (contents, [])
 
-    def _excerpt(self, block: Block) -> Excerpt:
-        return self.excerpt(block.rows.shard, *block)
+    def _records(self, block: Block, data: bytes) -> Iterator[Record]:
+        """Cut each record out of a checked block only when it is asked for.
 
-    def _records(self, block: Block, parts: Parts) -> list[Record]:
-        if parts.suspect is not None:
-            raise self.bad_block(block, parts.suspect)
+        A loop that drops its records then reuses memory that is still in the CPU's cache, and
+        never wakes the garbage collector.
+        """
         index, first, stop = block
-        rows, (images, tails) = slice(first, stop), self.images_and_meta(parts)
-        labels = [None if label < 0 else label for label in index.label[rows]]
-        columns = (
-            images,
-            labels,
-            index.width[rows],
-            index.height[rows],
-            [decode_meta(tail, self.meta_types) for tail in tails] or [{} for _ in images],
-        )
-        return list(map(self._record, index.keys_of(first, stop), *columns))
+        rows, base = slice(first, stop), index.offset[first]
+        starts = np.subtract(index.image_offset[rows], base)
+        ends = starts + index.image_length[rows]
+        metas: Iterable[dict[str, Any] | None] = repeat(None)
+        if self.meta_types:
+            footers = np.add(index.offset[rows], index.length[rows]) - base - FOOTER_BYTES
+            tails = zip(ends.tolist(), footers.tolist(), strict=True)
+            metas = (decode_meta(data[start:end], self.meta_types) for start, end in tails)
+        numbers = starts, ends, index.label[rows], index.width[rows], index.height[rows]
+        columns = index.keys_of(first, stop), *(column.tolist() for column in numbers), metas
+        kind, blank = self._record, object.__new__
+        for key, start, end, label, width, height, meta in zip(*columns, strict=False):
+            record = blank(kind)  # calling the class would take a third of a thumbnail's time
+            record.key = key
+            record.image = data[start:end]
+            record.label = None if label < 0 else label
+            record.width = width
+            record.height = height
+            record.meta = meta or {}
+            yield record
 
     def bad_block(self, block: Block, data: bytes) -> DamagedDataset:
         """Name the first record at fault in a block that is not intact."""
