@@ -20,7 +20,7 @@ from shardkit.storage.threads import bundles, map_ahead
 _GROUP_BYTES = 16 << 20
 _GROUP_RANGES = 256
 _COPIED_BYTES = 10 << 20
-_LONG_RANGE = 256 << 10
+LONG_RANGE = 256 << 10
 
 
 Opener = Callable[[str], OpenFile]
@@ -39,7 +39,7 @@ def read_ahead(
         bundles(asked, itemgetter(2), min(_GROUP_BYTES, ahead // 4), _GROUP_RANGES),
         threads=2,
         budget=ahead,
-        cost=lambda group: max(_bytes(group), _LONG_RANGE),
+        cost=lambda group: max(_bytes(group), LONG_RANGE),
     )
     near = min(_COPIED_BYTES, ahead // 4)
     runs = bundles(chain.from_iterable(groups), itemgetter(2), near // 8, _GROUP_RANGES)
@@ -95,8 +95,8 @@ def _prefetched(opened: Opener, group: list[Span]) -> list[Span]:
 
 
 def _prefetch(file: OpenFile, start: int, length: int) -> None:
-    if length >= _LONG_RANGE and hasattr(os, "sendfile"):
-        if not _is_known_cached(file, start + length // 2):
+    if length >= LONG_RANGE and hasattr(os, "sendfile"):
+        if not is_known_cached(file, start + length // 2):
             # This copies nothing, and costs less CPU than WILLNEED on long spans.
             with open(os.devnull, "wb", 0) as nowhere:
                 os.sendfile(nowhere.fileno(), file.descriptor, start, length)
@@ -104,7 +104,7 @@ def _prefetch(file: OpenFile, start: int, length: int) -> None:
         os.posix_fadvise(file.descriptor, start, length, os.POSIX_FADV_WILLNEED)
 
 
-def _is_known_cached(file: OpenFile, at: int) -> bool:
+def is_known_cached(file: OpenFile, at: int) -> bool:
     # A Python that was built against an old C library, as conda-forge's is, cannot ask.
     with suppress(OSError, AttributeError, NotImplementedError):
         return os.preadv(file.descriptor, [bytearray(1)], at, os.RWF_NOWAIT) == 1

@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -26,7 +26,8 @@ from shardkit.storage.local.files import (
     sync_folder,
 )
 from shardkit.storage.local.ranges import read_ahead
-from shardkit.storage.store import WORK, Span, Stat, Store, Unavailable, Wanted
+from shardkit.storage.local.uncached import UncachedReader
+from shardkit.storage.store import WORK, Excerpt, Parts, Span, Stat, Store, Unavailable, Wanted
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -155,7 +156,22 @@ class LocalStore(Store):
     def _read_ahead(
         self, finish: Callable[[Span, bytes], T], spans: Iterable[Span], ahead: int
     ) -> Generator[T]:
-        return read_ahead(finish, lambda n: OpenFile(self.locate(n), self.traffic), spans, ahead)
+        return read_ahead(finish, self._open_file, spans, ahead)
+
+    def read_excerpts(
+        self, excerpts: Iterable[Excerpt], *, ahead: int = 64 << 20
+    ) -> Generator[Parts]:
+        rest = iter(excerpts)
+        if (first := next(rest, None)) is None:
+            return
+        rest, uncached = chain([first], rest), UncachedReader(self._open_file, self.traffic)
+        if uncached.suits(first):
+            yield from uncached.read_while_fast(rest, ahead)
+        del uncached  # with its buffers and open files
+        yield from super().read_excerpts(rest, ahead=ahead)
+
+    def _open_file(self, name: str) -> OpenFile:
+        return OpenFile(self.locate(name), self.traffic)
 
     def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
         with storage_errors(path := self.locate(name)), DirectFile(path, "r") as file:
