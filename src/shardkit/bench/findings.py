@@ -17,7 +17,7 @@ from shardkit.text import format_size
 
 _SHORT_TRIAL_SECONDS = 0.05
 _STILL_GAINING = 1.15
-_MUCH_WAITING = 0.25
+_MUCH_WAITING = 0.2
 _WORTH_RESIZING = 1.2
 
 

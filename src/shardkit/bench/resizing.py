@@ -77,7 +77,8 @@ def _packed(part: Part, side: int, folder: Path) -> Sample:
     (source / "all").mkdir(parents=True)
     for number, record in enumerate(part.split()):
         (source / "all" / f"{number}.jpg").write_bytes(record.image)
-    command = [sys.executable, "-P", "-m", "shardkit", "pack", source, dest, f"--resize={side}"]
+    arguments = "pack", str(source), str(dest), f"--resize={side}"
+    command = [sys.executable, "-P", "-m", "shardkit", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2]

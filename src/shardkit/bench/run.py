@@ -202,7 +202,7 @@ class _Run:
             for race, comparison in zip(self._races, self.comparisons(), strict=True)
             if comparison.winner == "inconclusive"
             and race.rounds < most_rounds
-            and race.case.reader in {*self._timers, "python"}
+            and race.case.reader in {*self._timers, "python"}  # not one that has failed since
             and time.monotonic() + race.round_seconds < deadline
         ]:
             with self._unless_it_cannot_run():

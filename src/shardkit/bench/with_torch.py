@@ -44,7 +44,9 @@ class _ImageFolder:
             self._transform = v2.Compose(steps)
 
     def __getitem__(self, task: Task | None) -> tuple[Delivery | None, int, float]:
-        return self._batch(*task) if task else self._sign_in(), os.getpid(), time.process_time()
+        if task is None and (source := self._sample.target.source).remote:
+            source.stat("-")  # to sign in before any trial
+        return task and self._batch(*task), os.getpid(), time.process_time()
 
     def _batch(self, decode: bool, places: range, files: list[File]) -> Delivery:
         images = self._sample.raw_files.read(files)
@@ -63,10 +65,6 @@ class _ImageFolder:
             except (RuntimeError, ValueError):  # a format that only Pillow has
                 pass
         return torch.tensor(crop_with_pillow(data, self._crop, place)).permute(2, 0, 1)
-
-    def _sign_in(self) -> None:
-        if (source := self._sample.target.source).remote:
-            source.stat("-")
 
 
 class TorchReader(Reader):
