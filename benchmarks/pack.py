@@ -16,6 +16,7 @@ from shardkit.text import format_size
 # Ours, the peer, how many times faster ours should be, and on which sets.
 TARGETS = [
     ("default", "tf-decode", 2, sets.COUNTS),
+    ("default", "tf-cheapest", 1, sets.COUNTS),
     ("default", "tfds", 1, sets.COUNTS),
     ("header", "tf", 2.5, sets.COUNTS),
     ("header", "litdata", 2.5, sets.COUNTS),
@@ -62,7 +63,7 @@ def main() -> None:
         "--once",
         nargs="*",
         choices=PACKERS,
-        default=["array-record", "tfrecord", "webdataset"],
+        default=["array-record", "tfrecord", "webdataset", "lance", "mosaic"],
         help="run these in the first round only (default: those that no target depends on)",
     )
     given = parser.parse_args()

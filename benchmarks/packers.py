@@ -86,6 +86,15 @@ def _array_records(dest: Path) -> int:
     return measure.call("peers.array_records", "count", dest, peer="array_record").result["records"]
 
 
+def _lance_rows(dest: Path) -> int:
+    return measure.call("peers.lance_table", "count", dest, peer="lance").result["records"]
+
+
+def _mosaic_samples(dest: Path) -> int:
+    shards = json.loads((dest / "index.json").read_text())["shards"]
+    return sum(shard["samples"] for shard in shards)
+
+
 def _files(dest: Path) -> int:
     return sum(1 for _ in dest.rglob("*.jpg"))
 
@@ -95,12 +104,16 @@ def _unsynced(title: str, pack: Pack, count: Callable[[Path], int] = _frames) ->
 
 
 _DECODES = "decodes every image"
+_SCANS = "decodes every image in grey, at 1/8 scale"
 _tensorflow = partial(_peer, "tensorflow")
 
 PACKERS = {
-    "default": _ours("", _DECODES),
+    "default": _ours("", _SCANS),
+    "tf-cheapest": Packer(
+        "TF script, cheapest check", _SCANS, False, _tensorflow("tf_script", "cheapest"), _frames
+    ),
     "tf-decode": Packer(
-        "TF script with decode", _DECODES, False, _tensorflow("tf_script", True), _frames
+        "TF script with decode", _DECODES, False, _tensorflow("tf_script", "decode"), _frames
     ),
     "tfds": _unsynced("TFDS builder (one process)", _tensorflow("tfds_builder")),
     "header": _ours("--check header", "headers"),
@@ -125,9 +138,11 @@ PACKERS = {
     ),
     "tfrecord": _unsynced("`tfrecord` package", _peer("tfrecord", "tfrecord_package")),
     "webdataset": _unsynced("webdataset", _peer("webdataset", "webdataset_tars"), _members),
+    "lance": _unsynced("Lance (one process)", _peer("lance", "lance_table"), _lance_rows),
+    "mosaic": _unsynced("Mosaic Streaming", _peer("mosaic", "mosaic_shards"), _mosaic_samples),
 }
 
-_KEPT_FOR_READING = {"tf", "litdata", "array-record", "webdataset"}
+_KEPT_FOR_READING = {"tf", "litdata", "array-record", "webdataset", "lance", "mosaic"}
 
 
 def pack_once(packer: str, name: str) -> Run:

@@ -29,6 +29,8 @@ READERS = {
     "tfrecord": Reader("tfrecord_package", "nothing", "tfrecord", "tf"),
     "litdata": Reader("litdata_chunks", "nothing", "litdata", "litdata"),
     "webdataset": Reader("webdataset_tars", "nothing", "webdataset", "webdataset"),
+    "Lance": Reader("lance_table", "nothing", "lance", "lance"),
+    "Mosaic": Reader("mosaic_shards", "nothing", "mosaic", "mosaic"),
 }
 
 # The module, the function and its further arguments. The faster plain read is the limit.
@@ -36,8 +38,13 @@ _PLAIN = {
     "plain read, 1 thread": ("peers.plain_read", "iterate", 1),
     "plain read, 4 threads": ("peers.plain_read", "iterate", 4),
 }
-_COLD = {"iteration": ("peers.ours", "iterate"), "verify": ("peers.ours", "verify"), **_PLAIN}
-_COLD_TARGETS = {"iteration": 80, "verify": 70}
+_COLD = {
+    "shuffled loader": ("peers.ours", "load"),
+    "iteration": ("peers.ours", "iterate"),
+    "verify": ("peers.ours", "verify"),
+    **_PLAIN,
+}
+_COLD_TARGETS = {"shuffled loader": 80, "iteration": 80, "verify": 70}
 
 
 def warm(name: str, rounds: int, readers: Collection[str]) -> None:
@@ -56,7 +63,9 @@ def warm(name: str, rounds: int, readers: Collection[str]) -> None:
 
 def at_random(name: str, rounds: int, readers: Collection[str]) -> None:
     title = f"{RANDOM_READS:,} random reads of {name}, warm"
-    able = [reader for reader in readers if reader in ("shardkit", "ArrayRecord")]
+    able = [
+        reader for reader in readers if reader in ("shardkit", "ArrayRecord", "Lance", "Mosaic")
+    ]
     entered = {reader: partial(_read_warm, READERS[reader], "pick", name) for reader in able}
     _compare(title, measure.alternate(title, entered, rounds), RANDOM_READS)
 

@@ -13,6 +13,11 @@ def iterate(dest: str) -> dict[str, float]:
     return common.timed(record.image for record in shardkit.open_dataset(dest)["train"])
 
 
+def load(dest: str) -> dict[str, float]:
+    batches = shardkit.open_dataset(dest)["train"].loader(64, remainder="pad")
+    return common.timed(image for batch in batches for image in batch.images)
+
+
 def pick(dest: str) -> dict[str, float]:
     train = shardkit.open_dataset(dest)["train"]
     return common.timed(train[at].image for at in common.random_positions(len(train)))
