@@ -15,13 +15,16 @@ from argparse import Namespace
 
 from benchmarks import arguments, measure, sets
 
-MODULES = ("pack", "read", "scale", "harness", "loader", "decode", "upkeep", "cloud", "gpu")
+MODULES = (
+    *("pack", "read", "tf_reading", "scale", "harness", "loader", "decode", "views"),
+    *("upkeep", "cloud", "stalls", "gpu"),
+)
 
 
 def _invocations(module: str, given: Namespace) -> list[list[str]]:
-    if module in ("pack", "read", "scale"):
+    if module in ("pack", "read", "tf_reading", "scale"):
         return [["--rounds", str(given.rounds), "--sets", *given.sets]]
-    if module == "decode":
+    if module in ("decode", "stalls"):
         return [["--rounds", str(given.rounds)]]
     if module == "loader":
         return [[str(sets.packed(name))] for name in given.sets]

@@ -70,6 +70,9 @@ ENTRANTS = {
     "dali": Entrant("DALI on the CPU", "crop_dali.crops", environment="dali"),
     "folder": Entrant("ImageFolder", "crop_image_folder.crops", partial(sets.source, "photos")),
     "to-tf": Entrant("`to_tf_dataset`", "crop_ours.tf_dataset"),
+    "to-tf-fed": Entrant(
+        "`to_tf_dataset(native=False)`", "crop_ours.tf_dataset", more=lambda: [False]
+    ),
     "tf-antialiased": Entrant("tf.data, antialiased", "crop_tf_data.crops", more=lambda: [True]),
 }
 
@@ -82,6 +85,7 @@ TARGETS = {
         ("shardkit", 1.8, "folder"),
         ("resized", 5, "folder"),
         ("to-tf", 1, "tf-antialiased"),
+        ("to-tf-fed", 1, "tf"),
     ],
     "evaluation": [("shardkit", 1, peer) for peer in ("tf", "dali", "folder")],
 }

@@ -35,7 +35,7 @@ INSTALLS = {
     "lance": [f"pylance==15.0.0 {_NUMPY}"],
     # Its clients for five clouds are left out. It imports torchvision and transformers at once.
     "mosaic": [
-        "torch==2.13.0 torchvision==0.28.0 transformers<5 numpy<2.2 pandas xxhash<4 zstd<2 brotli "
+        "torch==2.14.1 torchvision==0.29.1 transformers<5 numpy<2.2 pandas xxhash<4 zstd<2 brotli "
         "python-snappy<1 catalogue<3 tqdm<5",
         "--no-deps mosaicml-streaming==0.13.0",
     ],

@@ -1,6 +1,6 @@
 """An epoch and a pack while 1% of downloads stall, on a loopback server with simulated latency.
 
-python -m benchmarks.stalls [--rounds 3] [--only epoch small pack ranks]
+python -m benchmarks.stalls [--rounds 3] [--only decoded epoch small pack ranks]
 
 A stalled reply stops half way and never goes on, so alone it would cost the 30 s time-out. Each run
 is a new process, which knows nothing of how long reads take.
@@ -96,6 +96,13 @@ def epoch(compare: Compare, _: Path) -> Iterator[str]:
     yield row("Only reading an epoch of photos, default memory", *runs)
 
 
+def decoded(compare: Compare, _: Path) -> Iterator[str]:
+    measure.warm(sets.packed("photos"))
+    options = {"batch_size": 256, "image_size": 224, "crop": "random"}
+    runs = compare(_EPOCH, lambda: json.dumps(["gs://photos", options, 0]))
+    yield row("An epoch of training crops of photos", *runs)
+
+
 def small(compare: Compare, _: Path) -> Iterator[str]:
     """The worst case: a window is read in one round trip, so there is nothing to hide a wait."""
     runs = compare(_EPOCH, lambda: _small_epoch(0))
@@ -137,7 +144,7 @@ def synchronous_step(runs: list[Run]) -> float:
 
 
 def main() -> None:
-    parts = {"epoch": epoch, "small": small, "pack": pack, "ranks": ranks}
+    parts = {"decoded": decoded, "epoch": epoch, "small": small, "pack": pack, "ranks": ranks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
@@ -146,7 +153,7 @@ def main() -> None:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folders = {"source": make_images(work / "source", IMAGES), "shards": work / "shards"}
         shardkit.pack(*folders.values(), num_shards=32, check="header")
-        if "epoch" in options.only:
+        if {"decoded", "epoch"} & set(options.only):
             folders["photos"] = sets.packed("photos")
         servers = [
             stack.enter_context(ServerProcess(folders, latency=LATENCY, stalling=share))

@@ -31,8 +31,8 @@ def released(job: str, seconds: float, dest: str, sources: str) -> dict[str, flo
     return timed(_epochs(dest, options), seconds)
 
 
-def tf_dataset(job: str, seconds: float, dest: str) -> dict[str, float]:
-    batches = _train(dest).to_tf_dataset(BATCH, image_size=SIDE, **_OPTIONS[job])
+def tf_dataset(job: str, seconds: float, dest: str, native: bool = True) -> dict[str, float]:
+    batches = _train(dest).to_tf_dataset(BATCH, image_size=SIDE, native=native, **_OPTIONS[job])
     return timed((images for images, _ in batches.repeat()), seconds)
 
 

@@ -113,6 +113,8 @@ def next_steps(
         arguments = f'image_size={settings.image_size}, crop="random", flip=True'
         others = "".join(f", or {name}" for name in won[1:])
         yield f"Train with {won[0]}({settings.batch_size}, {arguments}){others}."
+        if "split.to_tf_dataset" in won:
+            yield "Give to_tf_dataset native=False, as here, to have shardkit decode."
     if resizing and resizing.speedup >= _WORTH_RESIZING:
         saving = f" and save about {format_size(resizing.saved_bytes)}" * (resizing.saved_bytes > 0)
         yield f"To load {ratio(resizing.speedup)} as fast again{saving}: {resizing.command}"

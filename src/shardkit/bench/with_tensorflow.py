@@ -42,7 +42,8 @@ class TensorFlowReader(Reader):
                 # The default pool has a thread a core, which would cap the reads in flight.
                 options.threading.private_threadpool_size = max(concurrency, available_cores())
             else:
-                dataset = part.split().to_tf_dataset(**self.loader_options(case), as_dict=True)
+                given = self.loader_options(case)
+                dataset = part.split().to_tf_dataset(**given, native=False, as_dict=True)
             self._last[side] = asked, dataset.with_options(options)
         batches = iter(self._last[side][1])
         return _from_files(batches, case.decode) if side == "raw" else _from_shards(batches)

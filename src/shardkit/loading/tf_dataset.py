@@ -129,7 +129,8 @@ def _from_loader(
 
     def generate(turn: int) -> Iterator[dict[str, Any]]:
         epoch = feed.epoch(options.start_of(options.epoch + int(turn)), place)
-        with closing(feed.encoded(epoch, epoch.windows(place.rank))) as encoded:
+        windows = epoch.windows(place.rank)
+        with closing(feed.encoded(epoch, windows, decoded_here=True)) as encoded:
             to_decode, as_read = fork(encoded, 2)
             with closing(feed.decoder.batches(to_decode)) as made:
                 for (batch, _), read in zip(made, as_read, strict=True):

@@ -130,7 +130,7 @@ class _Reader:
             located.unindexed.add(shard)
         else:
             index = self._index(shard)
-            located.keys[part] = index.keys.take(rows).to_numpy(zero_copy_only=False).tolist()
+            located.keys[part] = index.keys_at(rows)
             found = {name: np.asarray(getattr(index, name))[rows] for name in _NUMBERS}
         for name, column in found.items():
             located.columns[name][part] = column
