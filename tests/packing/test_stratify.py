@@ -32,6 +32,12 @@ def test_small_and_uneven_classes_reach_every_split(source, dest):
     assert inline.pack(source, dest, **RULE).status == "up_to_date"
 
 
+def test_classes_of_one_image_train_however_many_there_are(source, dest):
+    lay_out(source, **dict.fromkeys("abcdefghijkl", 1))
+    inline.pack(source, dest, **RULE)
+    assert list(counts(dest)) == ["train"]
+
+
 def test_an_append_moves_no_image_and_keeps_the_shares(source, dest):
     lay_out(source, a=10, b=4)
     inline.pack(source, dest, **RULE)

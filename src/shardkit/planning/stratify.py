@@ -83,6 +83,8 @@ def allot(count: int, held: Counts, shares: Mapping[str, float], owed: Any = 0) 
     total = np.maximum(held, np.floor(due + 1e-9).astype(np.int64))
     if held.sum() + count >= len(share):
         total = np.maximum(total, 1)
+    elif count:  # the class is at least in the largest split, which is the one that trains
+        total[share.argmax()] = max(total[share.argmax()], 1)
     while (missing := held.sum() + count - total.sum()) != 0:
         if missing > 0:
             total[np.where(total < due, due - total + owed, -np.inf).argmax()] += 1

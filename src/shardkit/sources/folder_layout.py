@@ -44,7 +44,7 @@ _IMAGES = pa.schema(
 
 _SAYS_SPLIT = re.compile(
     r"(?<![a-z])(train|val|test|dev|eval|hold_?out|held_?out|query|gallery)"
-    r"(?:ing|id|idation|idate|uation)?(?:sets?|lists?|data|images|labels)?(?![a-z])"
+    r"(?:ing|id|idation|idate|uation|val)?(?:sets?|lists?|data|images|labels)?(?![a-z])"
 )
 _PICTURES = re.compile(r"(?i)(?:(?:jpe?g|png|rgb|raw|all)[\W_]?)?(?:images?|imgs?)|rgb")
 _OVERLAYS = re.compile(r"(?i)mask|label|annot|segment|depth|trimap|truth|^(?:gt|seg|ann)")
@@ -198,11 +198,7 @@ def read_folders(folders: Any, source: str, options: PackOptions, warnings: list
         paths = [above for _ in paths]
     unexplained = not (roles or warnings[warned:] or options.split_name or options.split_map)
     if unexplained and (alike := _split_like(paths)):
-        pairs = ",".join(f"{name}={split_in(name) or 'train'}" for name in alike)
-        warnings.append(
-            f"The folders {some(alike)} look like splits, but were not read as such. If they are, "
-            f"give --split-map {shlex.quote(pairs)}."
-        )
+        warnings.append(_offer_split_map(alike))
 
     if not options.labels and not options.label_pattern and any(len(path) > 1 for path in paths):
         raise UsageError(_ask_for_labels(paths))
@@ -232,13 +228,19 @@ def mapped_folder(path: Sequence[str], split_map: Mapping[str, str]) -> tuple[in
 def split_in(name: str) -> str | None:
     """Return the split that a name such as `PublicTest` or `val2017.txt` mentions, for warnings."""
     words = _SAYS_SPLIT.findall(_words(name))
-    if "partition" in name.lower():  # list_eval_partition.txt has every split
-        return None
     return "train" if "train" in words else str(words[0]) if words else None
 
 
 def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def _offer_split_map(folders: Sequence[str]) -> str:
+    pairs = ",".join(f"{name}={split_in(name)}" for name in folders)
+    return (
+        f"The folders {some(folders)} look like splits, but were not read as such. If they are, "
+        f"give --split-map {shlex.quote(pairs)}."
+    )
 
 
 def _check_wrappers(
@@ -323,7 +325,11 @@ def _tops_are_splits(paths: list[Path], options: PackOptions, warnings: list[str
         warnings.append(f"Beside {some(sorted(known))}, these became splits too: {some(others)}.")
         return True
     vehicle = {top.lower() for top in known} == {"train"} and not nested and len(others) > 2
-    if not vehicle and not options.split_name:
+    if vehicle or options.split_name:
+        return False
+    if all(map(split_in, others)):
+        warnings.append(_offer_split_map(sorted(tops)))
+    else:
         warnings.append(
             f"{some(sorted(known))} was not read as a split, because it lies beside "
             f"{some(others)}. If it is one, pack each folder with --split-name and --append."

@@ -60,7 +60,7 @@ def rows(template):
 
 
 @pytest.mark.parametrize("flags", ["--labels top", "--label-pattern '^(\\w+)/'", "--labels none"])
-@pytest.mark.parametrize("name", ["test", "testlist01", "ValSet", "dev"])
+@pytest.mark.parametrize("name", ["test", "testlist01", "ValSet", "dev", "test-partition"])
 def test_a_list_named_for_a_split_is_pointed_out_whatever_the_labels(pack, name, flags):
     images = [f"{bird}/{n}.jpg" for bird in BIRDS for n in range(2)]
     lists = {"train_txt": images[::2], f"{name}_txt": images[1::2]}
@@ -145,11 +145,6 @@ def test_one_json_document_is_sent_to_a_table(pack, document):
     assert "shardkit.pack" in pack("l.json", SIX, l_json=[json.dumps(document)]).notes
 
 
-def test_an_id_beside_a_nested_file_name_is_asked_about(pack):
-    first = pack("l.jsonl", SIX, l_jsonl=rows('{{"id":{n},"data":{{"image":"{key}"}}}}'))
-    assert (first.data, "'id', 'data.image'" in first.notes) == (None, True)
-
-
 def test_a_split_map_that_names_nothing_is_refused(pack):
     assert pack("l.txt --split-map 'x.txt=val,*=train'", SIX, l_txt=SIX).data is None
     assert pack(". --split-map x=val").data is None
@@ -175,6 +170,8 @@ def test_a_nested_field_of_splits_is_pointed_out(pack):
     [
         ["seg_train/a/1.jpg", "seg_test/a/2.jpg"],
         ["trainingSet/a/1.jpg", "testSet/a/2.jpg"],
+        ["trainval/a/1.jpg", "test/a/2.jpg"],
+        ["Training/a/1.jpg", "PublicTest/a/2.jpg"],
         ["a/train/1.jpg", "a/test/2.jpg"],
     ],
 )
@@ -184,7 +181,76 @@ def test_folders_that_look_like_splits_become_splits(pack, names):
     assert second.data == {"train": {names[0]: "a"}, "test": {names[1]: "a"}}
 
 
+@pytest.mark.parametrize(("no", "yes"), [("falsch", "wahr"), ("", "ja")])
+def test_a_yes_or_no_in_other_words_is_pointed_out(pack, no, yes):
+    cells = [f"{key},{bird},{yes if key in HELD_OUT else no}" for key, bird in TRUTH.items()]
+    first = pack("l.csv", SIX, l_csv=["file,label,is_valid", *cells])
+    filled = advice(first, "--split-map").replace(f"{yes}=?", f"{yes}=val").replace("?", "train")
+    assert pack(f"l.csv {advice(first, '--split-column')} {filled}").data["val"] == HELD_OUT
+
+
+def test_splits_in_the_names_of_files_are_pointed_out(pack):
+    keys = ["train_01.jpg", "test_01.jpg", "test_tube_01.jpg"]
+    assert "test_01.jpg" in pack("l.txt", keys, l_txt=keys).notes
+    assert pack("l.txt", l_txt=keys[::2]).notes == ""
+
+
+def test_an_id_beside_a_nested_field_of_paths_is_pointed_out(pack):
+    tasks = [{"id": n + 1, "data": {"image": SIX[n]}, "label": TRUTH[SIX[n]]} for n in range(4)]
+    first = pack("l.json", SIX, l_json=[json.dumps(tasks)])
+    second = pack(f"l.json {advice(first, '--path-column')}")
+    assert (second.data, second.notes) == ({"train": {k: TRUTH[k] for k in SIX[:4]}}, "")
+
+
 # What is no class
+
+
+@pytest.mark.parametrize("form", ["[{}, {}, {}, {}]", "{},{},{},{}", "[{}. {}. {}. {}.]"])
+def test_a_vector_of_0_and_1_marks_positions(pack, form):
+    def listed(*vectors):
+        return ["file,label", *(f'{SIX[n]},"{form.format(*v)}"' for n, v in enumerate(vectors))]
+
+    assert pack("l.csv", SIX, l_csv=listed("0010", "1000")).data == {
+        "train": {"0.jpg": "2", "1.jpg": "0"}
+    }
+    assert "--multi-label" in pack("l.csv", l_csv=listed("0110", "1000", "0000")).notes
+    got = pack("l.csv --multi-label")
+    assert got.summary.classes == [*"0123"]
+    assert [got.meta[key]["labels"] for key in SIX[:3]] == [[1, 2], [0], []]
+
+
+def test_decimal_commas_of_0_and_1_are_no_vectors(pack):
+    got = pack("l.csv", SIX, l_csv=["0.jpg;1,0", "1.jpg;0,0"])
+    assert got.data == {"train": {"0.jpg": "1", "1.jpg": "0"}}
+
+
+@pytest.mark.parametrize(
+    "cells", [("('a b', 'c')", "('c',)"), ('[[["a b"]],[["c"],null]]', '[[["c"]]]')]
+)
+def test_tuples_and_nested_choices_are_lists_of_labels(pack, cells):
+    listed = ["file\tlabel", *(f"{SIX[n]}\t{cell}" for n, cell in enumerate(cells))]
+    assert pack("l.tsv", SIX, l_tsv=listed).data is None
+    got = pack("l.tsv --multi-label")
+    assert got.summary.classes == ["a b", "c"]
+    assert [got.meta[key]["labels"] for key in SIX[:2]] == [[0, 1], [1]]
+
+
+def test_two_one_hot_places_are_not_two_labels(pack):
+    got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1]", "1.jpg\t[1, 0]"])
+    assert [got.meta[key]["labels"] for key in SIX[:2]] == [[1], [0]]
+
+
+def test_ranges_in_round_brackets_are_classes(pack):
+    got = pack("l.tsv", SIX, l_tsv=["0.jpg\t(0, 2)", "1.jpg\t(25, 32)"])
+    assert got.data == {"train": {"0.jpg": "(0, 2)", "1.jpg": "(25, 32)"}}
+
+
+def test_a_list_that_only_numbers_the_splits_is_pointed_out(pack):
+    cells = [f"{key} {n // 2}" for n, key in enumerate(SIX)]
+    first = pack("eval-partition.txt", SIX, **{"eval-partition_txt": cells})
+    filled = advice(first, "--split-map").replace("2=?", "2=test").replace("?", "train")
+    second = pack(f"eval-partition.txt {advice(first, '--split-column')} {filled}")
+    assert second.data["test"] == dict.fromkeys(HELD_OUT)
 
 
 def test_tags_that_never_stand_alone_are_pointed_out(pack):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from shardkit.sources.folder_layout import read_folders
 from shardkit.sources.lists import labels, splits
 from shardkit.sources.lists.cells import FLOAT, TEXT, Column, all_match, joined, matches, whole
 from shardkit.sources.lists.paths import Mask, Paths, match, parents, resolve
-from shardkit.sources.lists.roles import Roles, columns_named, squeezed
+from shardkit.sources.lists.roles import Roles, columns_named, holds_paths, squeezed
 from shardkit.sources.lists.sheet import Sheet
 from shardkit.sources.option_files import listed_classes
 from shardkit.storage import listing
@@ -50,6 +51,12 @@ def prepare(
     if not has_path.all():
         count, first = counted(int((~has_path).sum()), "row"), sheet.place(has_path.argmin())
         warnings.append(f"Left out {count} without a path, starting with {first}.")
+    if sheet.fields and not options.path_column and not holds_paths(sheet, roles.path):
+        for name in [name for name in sheet.fields if holds_paths(sheet, name)][:1]:
+            warnings.append(
+                f"The images were found by column {roles.path!r}, though {name!r} has file names. "
+                f"If those are the images, give --path-column {shlex.quote(name)}."
+            )
     return Rows(resolve(sheet.keep(has_path), roles.path, root, options, folders), roles, warnings)
 
 

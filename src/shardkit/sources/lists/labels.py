@@ -17,7 +17,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources.base import without_point_zero
 from shardkit.sources.columns import codes, extract, flags, named
-from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, matches
+from shardkit.sources.lists.cells import GAP, TEXT, distinct, matches
 from shardkit.sources.lists.roles import (
     EXTENSION,
     NO,
@@ -37,6 +37,7 @@ _NUMBER = re.compile(
 )
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,]000")
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]{1,5})?[eE]\+(?:1[1-9]|[2-9][0-9])")
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
 _LIST_ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
 _UNSEEN = re.compile(
     r"[\xa0\xad\u2000-\u200f\u202f\u2060\u3000\ufeff]"
@@ -70,6 +71,10 @@ def read_labels(
     rows, values = np.arange(len(cells)) % len(sheet), cells
     classes = set(listed_classes(options) or ())
 
+    if len(columns) == 1 and not options.label_pattern:
+        numbers, spellings = codes(cells)
+        if classes.isdisjoint(spellings) and (vectors := _vectors(spellings)):
+            return _from_vectors(sheet, vectors, numbers, origin, options)
     if options.multi_label:
         if (sure := lookup(sheet, "confidence")) and (
             no := flags(matches(sheet.text(sure), NO))
@@ -84,10 +89,6 @@ def read_labels(
         tags = tags.take(pa.array(numbers, mask=numbers < 0))
         rows, values = rows[pc.list_parent_indices(tags).to_numpy()], tags.flatten()
         origin += how
-        if width := _vector_width(tags):
-            on = np.flatnonzero(flags(matches(values, YES)))
-            places = list(map(str, range(width)))
-            return Labels(rows[on], named(on % width, places), f"{origin}, a 1 at each", places)
     elif options.label_pattern:
         values = extract(cells, options.label_pattern)
     if options.label_pattern:
@@ -165,17 +166,46 @@ def _from_indicators(sheet: Sheet, columns: list[str], options: PackOptions) -> 
         on.append(np.flatnonzero(flags(matches(values, YES))))
     classes = [sheet.header.get(column, column) for column in columns]
     rows, numbers = np.concatenate(on), np.repeat(np.arange(len(on)), list(map(len, on)))
-    if not options.multi_label:
-        counts, single = np.bincount(rows, minlength=len(sheet)), np.full(len(sheet), -1)
-        if counts.max() > 1:
-            raise UsageError(
-                f"There is more than one 1 in {sheet.place(counts.argmax())}, so the columns are "
-                "not one-hot. Give --multi-label to keep every label, or one --label-column."
-            )
-        single[rows] = numbers
-        rows, numbers = np.arange(len(sheet)), single
     origin = f"a 1 in the {len(columns):,} columns {columns[0]!r} to {columns[-1]!r}"
-    return Labels(rows, named(numbers, classes), origin, classes)
+    return _from_ones(sheet, Labels(rows, named(numbers, classes), origin, classes), options)
+
+
+def _vectors(spellings: list[str]) -> list[list[bool]]:
+    """Return cells such as `[0, 1, 1, 0]` as vectors, if all of them are that, and equally long."""
+    vectors = []
+    for cell in spellings:
+        digits = re.split(r"[,;|\s]+", cell.strip("[]() "))
+        if _NUMBER.fullmatch(cell) or not all(re.fullmatch(r"[01](\.0*)?", d) for d in digits):
+            return []
+        vectors.append([digit[0] == "1" for digit in digits])
+    width, *other_widths = {len(vector) for vector in vectors} or {0}
+    # `0 1` in every row is rather the two labels 0 and 1.
+    return vectors if not other_widths and width > 1 and vectors != [[False, True]] else []
+
+
+def _from_vectors(
+    sheet: Sheet, vectors: list[list[bool]], numbers: Any, origin: str, options: PackOptions
+) -> Labels:
+    """`numbers` has the vector of each row, or -1. The positions in a vector are the classes."""
+    classes = [str(position) for position in range(len(vectors[0]))]
+    ones = pa.array([np.flatnonzero(vector) for vector in vectors])
+    ones = ones.take(pa.array(numbers, mask=numbers < 0))
+    rows, names = pc.list_parent_indices(ones).to_numpy(), named(ones.flatten().to_numpy(), classes)
+    return _from_ones(sheet, Labels(rows, names, f"the places of 1 in {origin}", classes), options)
+
+
+def _from_ones(sheet: Sheet, ones: Labels, options: PackOptions) -> Labels:
+    """Without --multi-label, make the label of each row from its only 1."""
+    if options.multi_label:
+        return ones
+    counts, single = np.bincount(ones.rows, minlength=len(sheet)), np.full(len(sheet), -1)
+    if counts.max() > 1:
+        raise UsageError(
+            f"There is more than one 1 in {sheet.place(counts.argmax())}, so the labels are "
+            "not one-hot. Give --multi-label to keep every label, or one --label-column."
+        )
+    single[ones.rows] = ones.names.indices.to_numpy()
+    return ones._replace(rows=np.arange(len(sheet)), names=named(single, ones.classes or ()))
 
 
 def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str], list[str]], str]:
@@ -184,7 +214,7 @@ def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str
         find = re.compile(options.label_pattern).finditer
         return lambda cell: [tag for match in find(cell) if (tag := (match[1] or "").strip())], ""
     spellings = distinct(cells)
-    if any(map(_is_bracketed, spellings)):
+    if any(map(_is_bracketed, spellings)) or {s[0] + s[-1] for s in spellings} == {"()"}:
         return _items, ", as lists"
     # Where each label has a row or a column of its own, a space or a comma is part of a name.
     pairs = pa.table({"key": keys, "cell": cells[: len(keys)]}).drop_null()
@@ -205,29 +235,23 @@ def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str
     return lambda cell: _parts(cell, mark), f", divided at {mark!r}"
 
 
-def _vector_width(tags: pa.ListArray) -> int:
-    """Return the length of lists such as 0,0,1,0, whose places are the classes, or else 0."""
-    lengths, held = pc.unique(pc.list_value_length(tags)).drop_null(), pc.unique(tags.flatten())
-    if len(lengths) != 1 or not all_match(held, f"{YES}|{NO}"):
-        return 0
-    repeats = any(len(set(items)) < len(items) for items in tags.drop_null()[:1000].to_pylist())
-    return int(lengths[0].as_py()) * repeats
-
-
 def _parts(cell: str, mark: str) -> list[str]:
     return list(filter(None, map(str.strip, cell.split(mark.strip() or None))))
 
 
 def _is_bracketed(cell: str) -> bool:
-    is_tuple = re.fullmatch(r"""\((['"].*['"]|[0-9]+,[0-9, ]*),?\)""", cell)
-    return cell[0] + cell[-1] in ("[]", "{}") or bool(is_tuple)
+    """A tuple counts if it has quotes or a last comma. `(4, 6)` may be the class of an age."""
+    return cell[0] + cell[-1] in ("[]", "{}") or bool(re.fullmatch(r"""\((["'].*|.*,)\)""", cell))
 
 
 def _items(cell: str) -> list[str]:
     """Read a list as JSON, Python, NumPy or SQL prints it."""
-    if not _is_bracketed(cell):
+    if cell[0] + cell[-1] not in ("[]", "{}", "()"):
         return [cell]
     inner = cell[1:-1].strip()
+    # A dotted name that leads through several lists gives lists of lists of names.
+    if inner[:1] == "[" and re.fullmatch(r"(?:[][,\s]|null)*", re.sub(_QUOTED, "", inner)):
+        inner = ",".join(re.findall(_QUOTED, inner))
     if re.fullmatch(r"[-+.0-9\s]*", inner):
         return inner.split()
     items = [re.sub(r"\\(.)", r"\1", a) + b + c for a, b, c in _LIST_ITEM.findall(inner)]

@@ -111,10 +111,8 @@ def find_path(sheet: Sheet, options: PackOptions) -> str:
     found = columns_named(sheet, options.path_column, "path_column")
     if not found:
         holding = [name for name in sheet.columns if holds_paths(sheet, name)]
-        named = (name for name, way in sheet.fields.items() if role_of(way[-1]) == "path")
-        nested = [name for name in named if holds_paths(sheet, name)]
         # An `id` beside a `mask` of file names may be either, so both are offered.
-        found = _best(holding, "path") or [*_best(sheet.columns, "path"), *holding, *nested]
+        found = _best(holding, "path") or [*_best(sheet.columns, "path"), *holding]
         found = found if len(sheet.columns) > 1 else list(sheet.columns)
     is_document = len(sheet) == 1 and sheet.title.lower().endswith(".json")
     if is_document and (len(found) != 1 or "".join(sheet.sample(found[0])).startswith(("[", "{"))):

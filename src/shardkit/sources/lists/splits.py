@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,7 +18,7 @@ from shardkit.options import PackOptions
 from shardkit.sources.base import SPLIT_FOLDERS, TRAINING, USUAL_SPLITS
 from shardkit.sources.columns import codes, named
 from shardkit.sources.folder_layout import mapped_folder, split_in
-from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, whole
+from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, matches, whole
 from shardkit.sources.lists.paths import parents
 from shardkit.sources.lists.roles import NO, UNASSIGNED, YES, Roles, squeezed
 from shardkit.sources.lists.sheet import Sheet
@@ -30,6 +31,7 @@ _YES_OR_NO = re.compile(
     r"(?:is|in|for)?(train|val|test|holdout|heldout)(?:ing|id|idation)?(?:image|img|set)?"
 )
 _YES, _NO = f"{YES}|[ytx]", f"{NO}|[nf]"
+_ALL_SPLITS = re.compile(r"(?i)(?:partitions?|splits|test_split)\.[\w.]+$")  # of a list
 _NUMBERED = {"partition", "subset", "set", "evaluationstatus"}  # columns that may number splits
 
 
@@ -142,11 +144,18 @@ def unread_splits(
     for name in () if options.split_column else (*sheet.columns, *sheet.fields):
         if name not in others and (values := _split_like(sheet, name)):
             way = f"--split-column {shlex.quote(name)}"
-            named_so = all(is_split_name(v) and not re.fullmatch(_YES, v) for v in values)
+            named_so = all(map(is_split_name, values)) and any(map(split_in, values))
             if not (named_so or _yes_or_no(name, values)):
                 way += f" and {_map_for(values)}"
             says = f"column {name!r} says {some(values)}"
             return [f"{start}, though {says}. To follow it, give {way}{instead}."]
+
+    if values := _numbered_splits(sheet, roles, options):
+        way = f"--split-column {[*sheet.columns].index(str(roles.label)) + 1}"
+        return [
+            f"{start}, and {some(values)} are classes. If they are splits, as the name "
+            f"{sheet.title} suggests, give {way} and {_map_for(values)}{instead}."
+        ]
 
     root = (options.image_root or "").rpartition("/")[2]
     lists = zip(
@@ -163,7 +172,28 @@ def unread_splits(
                 way = f"--split-name {places[held_out[0]]}"
             says = f"the name or folder of {some(held_out)} says otherwise"
             return [f"{start}, though {says}. To keep those images out, give {way}{instead}."]
+
+    sample = keys.take(np.arange(0, len(keys), len(keys) // 10_000 + 1))
+    training, for_tests = (
+        sample.filter(matches(sample, rf"(?i:(.*/)?({word})[_-]?[0-9][^/]*)"))
+        for word in ("train(ing)?", "test(ing)?|val(id|idation)?")
+    )
+    if len(training) and len(for_tests):
+        return [
+            f"{start}, though names such as {for_tests[0].as_py()} say otherwise. To keep those "
+            f"images out, add a column named split to the list{instead}."
+        ]
     return []
+
+
+def _numbered_splits(sheet: Sheet, roles: Roles, options: PackOptions) -> list[str]:
+    """Return the labels 0, 1, 2 of a list such as `partition.txt`, if no header or flag says so."""
+    if not roles.label or roles.label in sheet.header or options.label_column:
+        return []
+    if not all(map(_ALL_SPLITS.search, sheet.files)):
+        return []
+    values = distinct(sheet.text(roles.label))
+    return sorted(values) if values in ({*"01"}, {*"012"}) else []
 
 
 def _is_only_a_split(folder: str) -> bool:
@@ -186,4 +216,5 @@ def _split_like(sheet: Sheet, name: str) -> list[str]:
     worded = set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
     titled = squeezed(title) in _NUMBERED or split_in(title) or "split" in squeezed(title)
     coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{_YES}|{_NO}")
-    return values if worded or coded else []
+    asks = _YES_OR_NO.fullmatch(squeezed(title)) and squeezed(title).startswith("is")
+    return values if worded or coded or (asks and len(values) < 3) else []
