@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 
 from benchmarks import measure, sets, tables
 from shardkit.commit.protocol import CommitProtocol
-from shardkit.engines import stages
 from shardkit.sources.base import MAX_IMAGES
+from shardkit.stages.begin import begin
 from shardkit.stages.job import Job
+from shardkit.stages.plan import plan
 from shardkit.stages.plan_files import task_rows
 from shardkit.stages.summary import SplitSummary
 from shardkit.storage import Access, listing, open_store
@@ -67,7 +68,7 @@ def make_plan(folder: str, count: int) -> dict[str, Any]:
     source.mkdir()
     (source / "unlisted.jpg").touch()  # an empty source is refused before any listing
     names, started = Listing(count), time.perf_counter()
-    run = stages.plan(stages.begin(Job.of(source, Path(folder, "dest"), {})), names)
+    run = plan(begin(Job.of(source, Path(folder, "dest"), {})), names)
     seconds = time.perf_counter() - started - names.seconds
     return {"seconds": seconds, "generating": names.seconds, "plan": run.plan}
 

@@ -22,12 +22,14 @@ from uv import find_uv_bin
 
 import shardkit
 from shardkit.beam import PackRows
-from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, reports, steps
 from shardkit.engines.beam.wheel import build_wheel, worker_requirements
 from shardkit.planning import recorded_options
 from shardkit.progress import Progress
+from shardkit.stages.begin import begin
 from shardkit.stages.job import Job
+from shardkit.stages.plan import listing_parts, plan
+from shardkit.stages.write import write_shard, write_tasks
 from tests.beam.alike import OPTIONS, assert_alike, files_in, temporary
 from tests.beam.dataflow_service import DataflowService, run_graph, run_graph_with
 from tests.support.sources import jpeg, snapshot
@@ -233,10 +235,10 @@ def test_progress_elsewhere_is_read_from_the_receipts(photos, dest, monkeypatch)
             heard.set()
 
     counts, heard = [], threading.Event()
-    run = stages.begin(Job.of(photos, dest, OPTIONS))
-    run = stages.plan(run, map(run.source.list_part, stages.listing_parts(run, 1)))
-    task = stages.write_tasks(run)[0]
-    stages.write_shard(task)
+    run = begin(Job.of(photos, dest, OPTIONS))
+    run = plan(run, map(run.source.list_part, listing_parts(run, 1)))
+    task = write_tasks(run)[0]
+    write_shard(task)
     monkeypatch.setattr(reports, "SECONDS_BETWEEN_LOOKS", 0.01)
     with reports.watching(run, Heard()):
         heard.wait()

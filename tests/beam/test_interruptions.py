@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 import shardkit
-from shardkit.engines import stages
+from shardkit.stages.begin import begin
 from shardkit.stages.job import Job
+from shardkit.stages.plan import listing_parts, plan
+from shardkit.stages.write import write_shard, write_tasks
 from tests.beam.alike import OPTIONS, assert_alike, files_in
 
 # Python itself, where Ctrl-C is an exception in the caller and the program may go on.
@@ -26,9 +28,9 @@ except KeyboardInterrupt:
 def test_beam_goes_on_from_the_local_engines_work_without_listing_or_rewriting(
     photos, dest, reference, capfd
 ):
-    run = stages.begin(Job.of(photos, dest, OPTIONS))
-    run = stages.plan(run, map(run.source.list_part, stages.listing_parts(run, 1)))
-    receipt = stages.write_shard(stages.write_tasks(run)[0])
+    run = begin(Job.of(photos, dest, OPTIONS))
+    run = plan(run, map(run.source.list_part, listing_parts(run, 1)))
+    receipt = write_shard(write_tasks(run)[0])
     written = (dest / f"{receipt.stem}.tfrecord").stat().st_ino
     with pytest.raises(shardkit.ShardkitError, match=r"--seed was 3.*--restart"):
         shardkit.pack(photos, dest, runner="DirectRunner", workers=1, **OPTIONS | {"seed": 4})

@@ -13,7 +13,6 @@ from apache_beam.transforms.window import FixedWindows, TimestampedValue
 
 import shardkit
 from shardkit.beam import PackImages, PackRows
-from shardkit.engines import stages
 from shardkit.engines.beam import steps, transforms
 from shardkit.stages.job import Job
 from tests.beam.alike import OPTIONS, assert_alike, temporary
@@ -125,7 +124,7 @@ def test_a_refusal_fails_the_pipeline_and_leaves_no_file(rows, message, photos, 
 
 def test_other_rows_are_refused_against_unfinished_work(photos, dest, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(stages, "commit", None)
+        patch.setattr(steps, "commit_stage", None)
         pack_rows(ROWS, dest, photos)
     with pytest.raises(shardkit.ShardkitError, match="the rows differ"):
         pack_rows(ROWS[1:], dest, photos)

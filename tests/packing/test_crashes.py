@@ -11,8 +11,9 @@ import pytest
 
 import shardkit
 from shardkit.commit.protocol import CommitProtocol, State
-from shardkit.engines import stages
 from shardkit.errors import NotFound, StorageError
+from shardkit.stages.commit import commit
+from shardkit.stages.write import write_shard, write_tasks
 from shardkit.storage import Access, open_store
 from tests.support import inline
 from tests.support.sources import class_names, snapshot, write_tree
@@ -107,8 +108,8 @@ def test_readers_see_old_or_new_and_a_rerun_gives_the_reference(source, place, m
 def test_a_task_or_commit_that_wakes_after_restart_changes_nothing(source, place, monkeypatch):
     write_tree(source, class_names(4))
     stale = inline.planned(source, place.url, **OPTIONS)
-    first, second = stages.write_tasks(stale)
-    stages.write_shard(first)
+    first, second = write_tasks(stale)
+    write_shard(first)
     state = {}
 
     def restart_meanwhile(_):
@@ -116,10 +117,10 @@ def test_a_task_or_commit_that_wakes_after_restart_changes_nothing(source, place
             inline.pack(source, place.url, restart=True, seed=1)
             state.update(place.files())
 
-    assert stages.write_shard(second, tick=restart_meanwhile) is None
-    assert stages.write_shard(second) is None
+    assert write_shard(second, tick=restart_meanwhile) is None
+    assert write_shard(second) is None
     with pytest.raises(shardkit.ShardkitError, match="discarded"):
-        stages.commit(stale)
+        commit(stale)
     assert inline.work_files(place.files()) == []
     assert comparable(place.files()) == comparable(state)
     assert place.files()["manifest.json"] == state["manifest.json"]
@@ -152,11 +153,11 @@ def test_a_rival_before_any_write_leaves_one_whole_dataset(source, dest, rival):
 def test_a_task_that_runs_twice_at_once_yields_one_shard(source, place):
     write_tree(source, class_names(4))
     run = inline.planned(source, place.url)
-    (task,) = stages.write_tasks(run)
+    (task,) = write_tasks(run)
     winners = []
-    slow = stages.write_shard(task, tick=lambda _: winners.append(stages.write_shard(task)))
+    slow = write_shard(task, tick=lambda _: winners.append(write_shard(task)))
     assert slow == winners[0]
-    assert stages.commit(run).packed == stages.commit(run).packed == 4
+    assert commit(run).packed == commit(run).packed == 4
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -185,11 +186,11 @@ def test_a_move_that_copied_and_did_not_delete_is_finished(source, place, append
 def test_a_shard_lost_before_the_commit_is_written_again(source, dest):
     write_tree(source, class_names(4))
     run = inline.planned(source, dest, **OPTIONS)
-    for task in stages.write_tasks(run):
-        receipt = stages.write_shard(task)
+    for task in write_tasks(run):
+        receipt = write_shard(task)
     os.truncate(dest / f"{receipt.stem}.tfrecord", 10)
     with pytest.raises(StorageError, match="1 of 2 shards are missing or incomplete"):
-        stages.commit(run)
+        commit(run)
     assert inline.pack(source, dest, **OPTIONS).packed == 4
 
 

@@ -8,8 +8,9 @@ import pytest
 
 import shardkit
 from shardkit.commit.protocol import CommitProtocol
-from shardkit.engines import stages
 from shardkit.planning import comparison, recorded_options
+from shardkit.stages.commit import commit
+from shardkit.stages.write import write_shard, write_tasks
 from tests.support import inline
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 
@@ -141,7 +142,7 @@ def test_skipped_images_are_retried_and_repeats_do_not_count(source, dest):
 def test_resume_neither_lists_nor_rewrites(source, dest, tmp_path):
     write_tree(source, class_names(12))
     inline.pack(source, tmp_path / "unbroken", num_shards=3)
-    stages.write_shard(stages.write_tasks(inline.planned(source, dest, num_shards=3))[0])
+    write_shard(write_tasks(inline.planned(source, dest, num_shards=3))[0])
     (done,) = (path.stat().st_ino for path in dest.glob(".shardkit/*/attempts/*.tfrecord"))
     write_tree(source, ["cat/late.jpg"])
     inline.pack(source, dest, num_shards=3)
@@ -154,9 +155,9 @@ def test_other_options_or_codecs_are_refused_against_unfinished_work(source, des
     inline.planned(source, dest)
     with pytest.raises(shardkit.ShardkitError, match=r"--seed was 0 and is now 1.*--restart"):
         inline.pack(source, dest, seed=1)
-    newer = {**recorded_options.codecs(), "shardkit": "9"}
+    newer = {**recorded_options.codecs(), "pillow": "9"}
     monkeypatch.setattr(recorded_options, "codecs", lambda: newer)
-    with pytest.raises(shardkit.ShardkitError, match=r"shardkit was .* and is now 9"):
+    with pytest.raises(shardkit.ShardkitError, match=r"pillow was .* and is now 9"):
         inline.pack(source, dest)
     assert inline.pack(source, dest, restart=True).packed == 3
 
@@ -204,7 +205,7 @@ def test_a_retried_commit_with_nothing_to_add_ends_as_the_first_did(source, dest
     write_tree(source, {"a/1.jpg": jpeg(), "b/bad.jpg": b""})
     inline.pack(source, dest)
     run = inline.planned(source, dest, append=True)
-    first, again = inline.finished(run), stages.commit(run)
+    first, again = inline.finished(run), commit(run)
     assert (again.status, again.known) == (first.status, first.known) == ("up_to_date", 2)
     run = inline.planned(source / "b", tmp_path / "none")
     for _ in range(2):
@@ -339,7 +340,7 @@ def test_a_dataset_joins_another_under_its_class_names(source, dest, files, tmp_
 )
 def test_damaged_work_gets_a_message_and_a_way_on(source, dest, damaged, way_on):
     write_tree(source, class_names(4))
-    stages.write_shard(stages.write_tasks(inline.planned(source, dest, num_shards=2))[0])
+    write_shard(write_tasks(inline.planned(source, dest, num_shards=2))[0])
     next(dest.glob(f".shardkit/*/{damaged}")).write_text("[")
     with pytest.raises(shardkit.ShardkitError, match="--restart" if way_on else "same command"):
         inline.pack(source, dest, num_shards=2)

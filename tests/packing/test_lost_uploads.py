@@ -3,7 +3,8 @@
 import pytest
 
 import shardkit
-from shardkit.engines import stages
+from shardkit.stages.commit import commit
+from shardkit.stages.write import write_shard, write_tasks
 from shardkit.storage.gcs import uploads
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree
@@ -20,8 +21,8 @@ def run(gcs, source, monkeypatch):
 def test_the_shard_is_written_again_and_counted_once(gcs, run, source, status):
     gcs.inject(status, lambda request: request.kind == "chunk" and request.body, times=2)
     ticks = []
-    stages.write_shard(*stages.write_tasks(run), tick=ticks.append)
-    stages.commit(run)
+    write_shard(*write_tasks(run), tick=ticks.append)
+    commit(run)
     assert (sum(ticks), sum(tick < 0 for tick in ticks)) == (20, 2)
     train = shardkit.open_dataset("gs://bucket/shards", anonymous=True)["train"]
     assert [r.image == (source / r.key).read_bytes() for r in train] == [True] * 20

@@ -11,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardkit
-from shardkit.engines import stages
 from shardkit.engines.local.decoders import Decoders
 from shardkit.sources import base
 from shardkit.stages import plan_files, write
+from shardkit.stages.commit import commit
+from shardkit.stages.write import write_shard, write_tasks
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 
@@ -88,9 +89,9 @@ def test_spare_cores_change_no_byte_in_threads_or_processes(source, tmp_path, mo
     inline.finished(alone)
     monkeypatch.setattr(write, limit, 0)
     with Decoders() as decoders:
-        stages.write_shard(stages.write_tasks(spread)[0], threads=3, delegate=decoders.judge)
+        write_shard(write_tasks(spread)[0], threads=3, delegate=decoders.judge)
         assert bool(decoders._workers) == (limit == "_WORTH_PROCESSES")
-    summary = stages.commit(spread)
+    summary = commit(spread)
     assert (summary.skipped, summary.converted) == ({"missing": 1, "truncated": 1}, {"resized": 1})
     assert snapshot(tmp_path / "b", "train-*") == snapshot(tmp_path / "a", "train-*")
 

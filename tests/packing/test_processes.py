@@ -34,7 +34,7 @@ def judge(data, rules):
 
 judge.__module__ = "shardkit.images"
 images.judge = judge
-engine.stages.write_shard.__kwdefaults__["judge"] = judge
+engine.write_shard.__kwdefaults__["judge"] = judge
 """
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 import shardkit
-from shardkit.engines import stages
 from shardkit.stages import write
+from shardkit.stages.write import write_tasks
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 
@@ -48,7 +48,7 @@ def test_a_hopeless_source_is_stopped_after_one_shard(source, dest):
     write_tree(source, {**broken(299), "dog/good.jpg": jpeg()})
     with pytest.raises(shardkit.TooManySkipped, match="Stopped early"):
         inline.pack(source, dest, num_shards=10)
-    assert len(stages.write_tasks(inline.planned(source, dest, num_shards=10))) == 9
+    assert len(write_tasks(inline.planned(source, dest, num_shards=10))) == 9
     assert inline.pack(source, dest, num_shards=10, max_skipped="100%").packed == 1
 
 

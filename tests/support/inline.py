@@ -5,19 +5,22 @@ import subprocess
 import sys
 
 import shardkit
-from shardkit.engines import stages
+from shardkit.stages.begin import begin
+from shardkit.stages.commit import commit
 from shardkit.stages.job import Job
+from shardkit.stages.plan import listing_parts, plan
+from shardkit.stages.write import write_shard, write_tasks
 
 
 def planned(source, dest, **options):
-    run = stages.begin(Job.of(source, dest, options))
-    return stages.plan(run, (run.source.list_part(part) for part in stages.listing_parts(run, 2)))
+    run = begin(Job.of(source, dest, options))
+    return plan(run, (run.source.list_part(part) for part in listing_parts(run, 2)))
 
 
 def finished(run):
-    for task in stages.write_tasks(run):
-        stages.write_shard(task)
-    return stages.commit(run)
+    for task in write_tasks(run):
+        write_shard(task)
+    return commit(run)
 
 
 def pack(source, dest, **options):

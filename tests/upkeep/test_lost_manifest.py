@@ -146,7 +146,9 @@ def test_a_commit_killed_before_it_wrote_the_copy_is_restored_too(source, dest, 
         write_tree(source, [f"cat/{number}.jpg"])
         with pytest.MonkeyPatch.context() as patch:
             if number + 1 == commits:
-                patch.setattr(CommitProtocol, "keep_copy", lambda _: pytest.fail("killed"))
+                patch.setattr(
+                    CommitProtocol, "update_manifest_copy", lambda _: pytest.fail("killed")
+                )
             try:
                 pack(source, dest, append=number > 0)
             except pytest.fail.Exception:

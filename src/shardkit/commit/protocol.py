@@ -135,7 +135,9 @@ class CommitProtocol:
         _plans.add((self.store.url, plan.id), plan)
         while (last := self.claim_on(plan.version)).state in (State.UNCLAIMED, State.ABORTED):
             if last.state is State.ABORTED:
-                self.abort(last.plan)  # if only its work is gone, its tasks have yet to be told
+                # Its work may have been deleted without a decision. Record an abort, so that
+                # its running tasks stop.
+                self.abort(last.plan)
             name = work_files.claim_name(plan.version, last.number + 1)
             offer = json.dumps(plan.id).encode()
             if self.write_once(name, offer) == offer:
@@ -220,12 +222,12 @@ class CommitProtocol:
             except NotFound:  # another run's clear_up deleted our temporary files
                 if (failures := failures + 1) == _TRIES:
                     raise
-            manifest = self.keep_copy()
+            manifest = self.update_manifest_copy()
         for folder in work_files.folders_up_to(self.store, written):
             self.store.delete_tree(folder)
         return manifest
 
-    def keep_copy(self) -> Manifest:
+    def update_manifest_copy(self) -> Manifest:
         """Bring the manifest's copy up to date, and return the manifest."""
 
         def updated(stored: bytes | None) -> tuple[bytes | None, Manifest]:

@@ -7,7 +7,7 @@
       plan.json                  a Plan
       keys.parquet, parts/       its rows: as a key table, and divided among its tasks
       attempts/                  shards and indexes, under a new name for each try of a task
-      receipts/000007.json       which attempt won task 7
+      receipts/000007.json       a Receipt: which attempt won task 7
       outcome-<random>.json      a PendingCommit
 
 Unfinished work outlives an upgrade, so a new field in any of these needs a default.
@@ -32,6 +32,7 @@ from shardkit.format.manifest import (
     parse_key_table,
 )
 from shardkit.storage import WORK, Store
+from shardkit.writing.shard_builder import Built, Skip
 
 Decision = str | dict[str, Any]
 """To commit: the name of the PendingCommit's file. To abort: "abort", or a dict that says why."""
@@ -151,6 +152,22 @@ class Plan:
         values["tasks"] = [Task(*task) for task in values["tasks"]]
         values["keys"] = parse_key_table(values["keys"])
         return cls(**values)
+
+
+class Receipt(NamedTuple):
+    """The attempt that won a task, whose files are `stem` + each suffix."""
+
+    stem: str
+    built: Built
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Receipt:
+        stem, ((records, *checksums), converted, skips) = json.loads(data)
+        shard = Shard(records, *(Checksum(*pair) for pair in checksums))
+        return cls(stem, Built(shard, converted, [Skip(*skip) for skip in skips]))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from shardkit.format.keys import EXCLUDED
 from shardkit.format.layout import keys_name
 from shardkit.format.manifest import Commit, KeyTable
 from shardkit.reading.cache import Cache
-from shardkit.reading.checksums import checksum_of
+from shardkit.reading.manifests import checksum_of
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 import shlex
+from contextlib import closing
+
+from google_crc32c import extend
 
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format.layout import MANIFEST
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import Checksum, Manifest
 from shardkit.storage import WORK, Store
 
 MANIFEST_COPY = f"{WORK}/manifest-copy.json"
@@ -64,6 +67,15 @@ def find_copy(store: Store) -> Manifest | None:
         return Manifest.decode(store.read(MANIFEST_COPY), store.locate(MANIFEST_COPY))
     except (NotFound, DamagedDataset):
         return None
+
+
+def checksum_of(store: Store, name: str, size: int) -> Checksum:
+    """Return what a manifest would record of the first `size` bytes of a file."""
+    read = crc = 0
+    with closing(store.stream(name, size)) as blocks:
+        for data in blocks:
+            read, crc = read + len(data), extend(crc, data)
+    return Checksum(read, crc)
 
 
 def _advice(store: Store) -> str:

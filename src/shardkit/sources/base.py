@@ -6,6 +6,12 @@ planner and the writer work from that table alone.
 
 To add a kind of source, write one module with a `Source` and a function `recognise`, and name that
 function in `_KINDS` in detect.py. folder.py is the shortest example.
+
+That is all, if its images are files or ranges of files. A few places in planning/, stages/ and
+upkeep/repair/ do ask for the `kind`, to treat the built-in ones specially: "folder" and "glob"
+(classes come from folder names), "list", "rows" (a rerun must bring the same rows) and "dataset"
+(the images are stored records). Any other kind takes the general path. Datasets as a source are in
+dataset/source.py, since they build on views.
 """
 
 from __future__ import annotations

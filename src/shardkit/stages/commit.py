@@ -21,6 +21,7 @@ from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.commit.work_files import (
     PendingCommit,
     Plan,
+    Receipt,
     attempts_folder,
     folder_of,
     receipt_name,
@@ -40,11 +41,10 @@ from shardkit.planning.class_checks import LABEL_COLUMNS, classes_lost_to_skips
 from shardkit.planning.selection import stale_meta_warning
 from shardkit.reading.key_tables import key_batches
 from shardkit.reading.manifests import find_manifest, load_manifest
+from shardkit.stages.endings import check_limit, nothing_packed, unrecorded, up_to_date
 from shardkit.stages.job import Run
-from shardkit.stages.plan import check_limit, nothing_packed, unrecorded, up_to_date
 from shardkit.stages.plan_files import planned_keys
 from shardkit.stages.summary import Summary, summary_of
-from shardkit.stages.write import Receipt
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some
@@ -103,7 +103,7 @@ def _end_aborted(protocol: CommitProtocol, run: Run, plan: str) -> Summary:
     """End an aborted plan in the same way, whichever run or retry gets here."""
     protocol.abort(plan)  # deletes what a late task has written since
     reason = protocol.abort_reason(plan)
-    if "known" in reason:
+    if "known" in reason:  # an abort with counts, and not an error, means that nothing was new
         return up_to_date(run, load_manifest(protocol.store).at(run.version - 1), **reason)
     raise ShardkitError(
         reason.get("error")

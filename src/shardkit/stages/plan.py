@@ -5,9 +5,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -24,26 +23,22 @@ from shardkit.commit.work_files import (
 from shardkit.errors import (
     ShardkitError,
     StorageError,
-    TooManySkipped,
 )
 from shardkit.format import keys
 from shardkit.format.manifest import Manifest
-from shardkit.options import PackOptions
 from shardkit.planning import recorded_options
 from shardkit.planning.selection import Selection, not_in_source
 from shardkit.reading.key_tables import commit_keys, stored_exclusions
 from shardkit.reading.manifests import check_not_lost, find_manifest
 from shardkit.sources.detect import no_images
 from shardkit.sources.option_files import listed_classes, read_exclusions
-from shardkit.stages.begin import joined
+from shardkit.stages.begin import join_plan
 from shardkit.stages.compare import compare
+from shardkit.stages.endings import UNRECORDED, check_limit, nothing_packed, up_to_date
 from shardkit.stages.job import Run
 from shardkit.stages.plan_files import write_plan_files
 from shardkit.stages.summary import SplitSummary, Summary
 from shardkit.storage import Store, is_remote, open_store, request_price
-from shardkit.text import commonest
-
-_UNRECORDED = "With nothing to commit, {} was not recorded. Give it to the next append too."
 
 
 def listing_parts(run: Run, count: int) -> list[Any]:
@@ -67,7 +62,7 @@ def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
     run = replace(run, reading=selection.reading)
     if run.plan:
         stored = protocol.read_plan(run.plan)
-        return joined(run, stored, selection.fingerprint) if stored else run
+        return join_plan(run, stored, selection.fingerprint) if stored else run
     if not selection.shards:
         return replace(run, summary=_nothing_to_add(run, base, selection))
     check_limit(selection.images(), selection.skipped(), selection.examples(), run.options)
@@ -79,14 +74,16 @@ def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
         held = protocol.claim(_stored_plan(protocol.store, ours, run, base, selection))
     except StorageError:
         state, held, _ = protocol.claim_on(run.version)
-        if state in (State.UNCLAIMED, State.ABORTED):  # or another's commit deleted our files
+        # If nobody holds the commit, the error is real. Otherwise the winner has deleted our
+        # files, and we go on with its plan.
+        if state in (State.UNCLAIMED, State.ABORTED):
             protocol.store.delete_tree(folder_of(ours))
             raise
     if held == ours:
         return replace(run, plan=ours)
     protocol.store.delete_tree(folder_of(ours))
     if stored := protocol.read_plan(held):
-        return joined(run, stored, selection.fingerprint)
+        return join_plan(run, stored, selection.fingerprint)
     raise ShardkitError(f"Another pack has just committed to {run.job.dest}. Run this one again.")
 
 
@@ -121,7 +118,7 @@ def _check_finished(run: Run, base: Manifest, selection: Selection) -> Summary:
         future = future - stored_exclusions(run.job.store, base.commits)
     warnings = not_in_source(future)
     if future or comparison.has_new_exclusions():
-        warnings.append(_UNRECORDED.format("--exclude"))
+        warnings.append(UNRECORDED.format("--exclude"))
     return up_to_date(run, base, selection.ignored, len(selection.found), warnings)
 
 
@@ -131,58 +128,10 @@ def _nothing_to_add(run: Run, base: Manifest | None, selection: Selection) -> Su
         raise nothing_packed(selection.skipped(), selection.examples())
     found, warnings = selection.found, list(selection.found.warnings)
     if run.options.exclude and (len(found) or selection.future_exclusions):
-        warnings.append(_UNRECORDED.format("--exclude"))
+        warnings.append(UNRECORDED.format("--exclude"))
     if run.options.classes and selection.classes != base.classes:
-        warnings.append(_UNRECORDED.format("--classes"))
+        warnings.append(UNRECORDED.format("--classes"))
     return up_to_date(run, base, selection.ignored, selection.known + len(found), warnings)
-
-
-def up_to_date(
-    run: Run, base: Manifest, ignored: dict[str, int], known: int, warnings: list[str]
-) -> Summary:
-    return Summary(
-        status="up_to_date",
-        dest=run.job.dest,
-        version=base.version,
-        ignored=ignored,
-        known=known,
-        classes=base.classes,
-        meta=base.meta,
-        warnings=warnings,
-        seconds=time.time() - run.started,
-    )
-
-
-def unrecorded(options: dict[str, Any]) -> list[str]:
-    """Warn, for an append that commits nothing, of what a later one will not know."""
-    return [_UNRECORDED.format("--exclude")] if "exclude" in options else []
-
-
-def nothing_packed(skipped: dict[str, dict[str, int]], examples: list[str]) -> ShardkitError:
-    reasons = "; ".join(f"{split}: {commonest(counts)}" for split, counts in skipped.items())
-    return ShardkitError(
-        f"Nothing was packed, because every new image was left out ({reasons})."
-        + "".join(f"\n  {example}" for example in examples[:3])
-    )
-
-
-def check_limit(
-    images: Mapping[str, int],
-    skipped: Mapping[str, Mapping[str, int]],
-    examples: Sequence[str],
-    options: PackOptions,
-) -> None:
-    for split, reasons in skipped.items():
-        faults = {reason: n for reason, n in reasons.items() if reason != keys.EXCLUDED}
-        count, allowed = sum(faults.values()), options.skips_allowed(images.get(split, 0))
-        if count > allowed:
-            raise TooManySkipped(
-                f"Nothing was committed: {count:,} of the {images[split]:,} images of {split} were "
-                f"skipped, and the limit is {allowed:,}. Reasons: {commonest(faults)}. For example:"
-                + "".join(f"\n  {example}" for example in examples[:3])
-                + f"\nTo go on without them, run the same command with --max-skipped {count} or "
-                "more: nothing is written again. After mending the files, add --restart instead."
-            )
 
 
 def _stored_plan(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -15,6 +13,7 @@ from shardkit import images
 from shardkit.commit.protocol import CommitProtocol
 from shardkit.commit.work_files import (
     Plan,
+    Receipt,
     Task,
     attempts_folder,
     folder_of,
@@ -23,7 +22,6 @@ from shardkit.commit.work_files import (
     unique,
 )
 from shardkit.errors import NotFound, ShardkitError, StorageError, TooManySkipped, UploadLost
-from shardkit.format.manifest import Checksum, Shard
 from shardkit.options import PackOptions
 from shardkit.planning import recorded_options
 from shardkit.stages.job import Run
@@ -56,22 +54,6 @@ class WriteTask:
     number: int
     records: int
     max_skipped: str | None
-
-
-class Receipt(NamedTuple):
-    """The attempt that won a task, whose files are `stem` + each suffix."""
-
-    stem: str
-    built: Built
-
-    def encode(self) -> bytes:
-        return json.dumps(self).encode()
-
-    @classmethod
-    def decode(cls, data: bytes) -> Receipt:
-        stem, ((records, *checksums), converted, skips) = json.loads(data)
-        shard = Shard(records, *(Checksum(*pair) for pair in checksums))
-        return cls(stem, Built(shard, converted, [Skip(*skip) for skip in skips]))
 
 
 def write_tasks(run: Run) -> list[WriteTask]:

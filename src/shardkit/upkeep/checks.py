@@ -11,8 +11,8 @@ from google_crc32c import value as crc32c
 from shardkit.errors import DamagedDataset, NotFound, StorageError
 from shardkit.format import frames, layout
 from shardkit.format.manifest import Checksum
-from shardkit.reading.checksums import checksum_of
 from shardkit.reading.index import Block, Index
+from shardkit.reading.manifests import checksum_of
 from shardkit.reading.shards import Shards
 from shardkit.storage import Stat, Store
 from shardkit.text import counted, some

@@ -15,7 +15,6 @@ from apache_beam.options import pipeline_options as groups
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from shardkit.commit.work_files import folder_of, new_id
-from shardkit.engines import stages
 from shardkit.engines.beam import dataflow, flags
 from shardkit.engines.beam.host import hosting
 from shardkit.engines.beam.reports import Outcome, error_in, find_report, watching
@@ -24,6 +23,7 @@ from shardkit.engines.beam.transforms import pack_source
 from shardkit.errors import ShardkitError, StorageError, UsageError
 from shardkit.progress import Progress
 from shardkit.stages.job import Job, Run
+from shardkit.stages.request import preflight
 from shardkit.stages.summary import Summary
 from shardkit.storage import WORK, is_remote
 
@@ -41,7 +41,7 @@ def run_on_beam(
         dataflow.check_options(options)
     elif not wait:
         raise UsageError(f"--no-wait is only for DataflowRunner: {runner} needs this process.")
-    run = stages.preflight(job)
+    run = preflight(job)
     # The report and Dataflow's staged files must outlast two commits: an earlier run's, which this
     # one may publish first, and its own. With --no-wait, the commit after those deletes them.
     folder = folder_of(new_id(run.version + 2))

@@ -15,14 +15,18 @@ import pyarrow as pa
 
 from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.commit.work_files import folder_of, unique
-from shardkit.engines import stages
 from shardkit.errors import ShardkitError, StorageError
 from shardkit.format.index import open_parquet
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources.base import Source
+from shardkit.stages.begin import begin as begin_stage
+from shardkit.stages.commit import commit as commit_stage
 from shardkit.stages.job import Job, Run
+from shardkit.stages.plan import listing_parts
+from shardkit.stages.plan import plan as plan_stage
+from shardkit.stages.request import preflight
 from shardkit.stages.summary import Summary
-from shardkit.stages.write import WriteTask
+from shardkit.stages.write import WriteTask, write_shard, write_tasks
 from shardkit.storage import WORK
 from shardkit.storage.threads import map_ahead
 from shardkit.writing.sinks import write_parquet
@@ -66,8 +70,8 @@ def or_refusal(step: Callable[..., T], *arguments: Any) -> T | ShardkitError:
 
 
 def begin(job: Job, listers: int) -> list[Begun | ListTask]:
-    run = stages.begin(job)
-    parts = stages.listing_parts(run, listers)
+    run = begin_stage(job)
+    parts = listing_parts(run, listers)
     count = min(len(parts), 2 * listers)  # few, since each holds a copy of the source
     tasks = [ListTask(run.source, run.version, n, parts[n::count]) for n in range(count)]
     return [Begun(run, count), *tasks]
@@ -85,7 +89,7 @@ def rows_version(job: Job) -> int:
     They are stored while `begin` runs. If that publishes an earlier run's commit, the clearing up
     after it must not delete them.
     """
-    version = stages.preflight(job).version
+    version = preflight(job).version
     state = CommitProtocol(job.store).claim_on(version).state
     return version + (state in (State.DECIDED, State.PUBLISHED))
 
@@ -104,19 +108,19 @@ def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | Write
     run = begun.run
     names = sorted(name for names in listed.values() for name in names)
     try:
-        run = stages.plan(run, _load_listings(run.job, names))
+        run = plan_stage(run, _load_listings(run.job, names))
     except StorageError:
         if (manifest := find_manifest(run.job.store)) and manifest.version >= run.version:
             raise ShardkitError(  # and its commit swept the listings away
                 f"Another pack has just committed to {run.job.dest}. Run this one again."
             ) from None
         raise
-    return [run, *stages.write_tasks(run)]
+    return [run, *write_tasks(run)]
 
 
 def write(task: WriteTask, threads: int = 1) -> dict[str, int]:
     """Write the task's shard unless that is done, and return what to add to the counters."""
-    if (receipt := stages.write_shard(task, threads=threads)) is None:
+    if (receipt := write_shard(task, threads=threads)) is None:
         return {}
     shard, converted, skips = receipt.built
     return {
@@ -130,7 +134,7 @@ def write(task: WriteTask, threads: int = 1) -> dict[str, int]:
 
 def commit(job: Job, outcome: Run | ShardkitError) -> Summary | ShardkitError:
     clear_listings(job)
-    return or_refusal(stages.commit, outcome) if isinstance(outcome, Run) else outcome
+    return or_refusal(commit_stage, outcome) if isinstance(outcome, Run) else outcome
 
 
 # Listings travel to the planner as Parquet in the destination's work folder, not through Beam.

@@ -9,15 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from shardkit.commit.protocol import CommitProtocol
-from shardkit.engines import stages
 from shardkit.engines.local.decoders import Decoders, Quarantine
 from shardkit.engines.local.pool import Attempt, Pool
 from shardkit.engines.local.worker import tick
 from shardkit.progress import Progress
 from shardkit.sources.base import Source
+from shardkit.stages.begin import begin
+from shardkit.stages.commit import commit
 from shardkit.stages.job import Job, Run
+from shardkit.stages.plan import listing_parts
+from shardkit.stages.plan import plan as plan_stage
 from shardkit.stages.summary import Summary
-from shardkit.stages.write import WriteTask
+from shardkit.stages.write import WriteTask, write_shard, write_tasks
 
 # A shard that shows no progress for this long is written again, with each image in quarantine.
 STALL_SECONDS = 120.0
@@ -26,19 +29,19 @@ _LONG_JOB_BYTES = 10**10
 
 
 def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
-    run = stages.begin(job)
-    run = stages.plan(run, _listings(run, pool, progress))
-    if tasks := stages.write_tasks(run):
+    run = begin(job)
+    run = plan_stage(run, _listings(run, pool, progress))
+    if tasks := write_tasks(run):
         announce(run, len(tasks), progress)
         progress.stage("Packing", sum(task.records for task in tasks))
         for _ in pool.map(write_task, tasks, advance=progress.advance, patience=STALL_SECONDS):
             pass
-    return stages.commit(run)
+    return commit(run)
 
 
 def _listings(run: Run, pool: Pool, progress: Progress) -> Iterator[pa.Table]:
     progress.stage("Listing", unit="files")
-    for table in pool.map(partial(_list, run.source), stages.listing_parts(run, pool.size)):
+    for table in pool.map(partial(_list, run.source), listing_parts(run, pool.size)):
         progress.advance(len(table))
         yield table
     progress.stage("Planning")
@@ -60,7 +63,7 @@ def _list(source: Source, part: Any, _: Attempt) -> pa.Table:
 def write_task(task: WriteTask, attempt: Attempt) -> None:
     if attempt.retry:
         with Quarantine() as quarantine:
-            stages.write_shard(task, judge=quarantine.judge, tick=tick)
+            write_shard(task, judge=quarantine.judge, tick=tick)
     else:
         with Decoders() as decoders:
-            stages.write_shard(task, threads=attempt.threads, delegate=decoders.judge, tick=tick)
+            write_shard(task, threads=attempt.threads, delegate=decoders.judge, tick=tick)

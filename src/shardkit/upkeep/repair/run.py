@@ -88,7 +88,7 @@ def repair(
             raise
         staging.clear()
     try:
-        CommitProtocol(store).keep_copy()
+        CommitProtocol(store).update_manifest_copy()
     except StorageError as error:  # a sound dataset may be read-only
         warnings.append(f"The copy of {layout.MANIFEST} was not brought up to date: {error}")
     remaining = {problem.file for problem in problems}
