@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardkit.upkeep.unpack import unpack
     from shardkit.upkeep.verify import verify
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "Batch",

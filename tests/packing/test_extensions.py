@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import shardkit
+from shardkit.format.manifest import Manifest
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree
 
@@ -71,3 +72,21 @@ def test_an_id_keeps_its_usual_image_and_the_advice_finds_the_others(source, des
 def test_an_extension_is_a_word(source, dest):
     with pytest.raises(shardkit.UsageError, match="such as avif,ppm"):
         inline.pack(source, dest, extensions="*.avif")
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_what_was_taken_unasked_is_still_taken_once_a_jpeg_comes(source, dest, listed):
+    def grow(*names, **options):
+        write_tree(source, names)
+        ids = "".join(f"{path.stem},a\n" for path in source.glob("?.*"))
+        (source / "list.csv").write_text(f"id,label\n{ids}")
+        return inline.pack(source / ("list.csv" * listed), dest, **options)
+
+    grow("1.ppm", "2.PPM")
+    assert grow("3.ppm", "4.jpg", append=True).packed == 2
+    assert grow().status == "up_to_date"
+    # An append by release 1.0 does not hand the option on.
+    manifest = Manifest.decode((dest / "manifest.json").read_bytes(), "")
+    del manifest.commits[-1].options["extensions"]
+    (dest / "manifest.json").write_bytes(manifest.encode())
+    assert grow("5.ppm", append=True).packed == 1

@@ -136,9 +136,11 @@ def test_other_codec_versions_are_named_when_they_give_other_bytes(source, dest,
     monkeypatch.setattr(
         recorded_options, "image_rules", lambda options: rules({**options, "quality": 50})
     )
-    monkeypatch.setattr(recorded_options, "codecs", lambda: {**codecs, "pillow": "99.0"})
+    newer = {**codecs, "pillow": "99.0", "shardkit": "99.0"}
+    monkeypatch.setattr(recorded_options, "codecs", lambda: newer)
     (problem,) = shardkit.repair(dest).problems
     assert f"pillow was {codecs['pillow']} and is now 99.0" in problem.message
+    assert "shardkit was" not in problem.message
 
 
 def test_a_shard_of_another_pack_under_the_same_name_is_replaced(source, dest, tmp_path):

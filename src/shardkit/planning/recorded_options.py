@@ -73,7 +73,7 @@ def image_rules(options: Mapping[str, Any]) -> images.ImageRules:
 
 
 def codecs() -> dict[str, str]:
-    """Return the versions on which the bytes of a converted image depend."""
+    """Return the versions that decide which images are accepted, and a converted one's bytes."""
     return {"shardkit": shardkit.__version__, **images.codec_versions()}
 
 
@@ -107,7 +107,9 @@ def inherit(
     options, same = given, commits_of(dest, sources, given)
     last = same[-1].options if same else shaped_by(dest.commits[-1])
     if same:
-        options = _fill(options, last, _OF_SOURCE)
+        # From all its commits, since an append by release 1.0 does not hand the extensions on.
+        taken = {name for commit in same for name in commit.options.get("extensions", ())}
+        options = _fill(options, last | {"extensions": sorted(taken) or None}, _OF_SOURCE)
         for pair in _EITHER:
             if not any(getattr(options, name) for name in pair):
                 options = _fill(options, last, pair)
@@ -188,11 +190,15 @@ def shaped_by(commit: Commit) -> dict[str, Any]:
 
 
 def differences(planned: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    """Describe each entry that differs, as in `--seed was 0 and is now 1`."""
+    """Describe each entry that differs, as in `--seed was 0 and is now 1`.
+
+    shardkit's own version is no difference. A release may accept more images, but it gives an
+    accepted one the same bytes: tests/images/test_pinned_bytes.py sees to that.
+    """
     return [
         f"{name} was {planned.get(name, 'not given')} and is now {asked.get(name, 'not given')}"
         for name in {**planned, **asked}
-        if planned.get(name) != asked.get(name)
+        if planned.get(name) != asked.get(name) and name != "shardkit"
     ]
 
 

@@ -3,6 +3,7 @@
 The usual extensions always are. The rare ones are taken where a source has nothing else, or when
 --extensions names them. Beside usual images they are often the same pictures again (a phone's
 HEIC next to its JPEG) or masks, so there they are left out, and a warning names the flag.
+Once a commit has taken a rare extension, it records it, so that later packs of the source do too.
 """
 
 from __future__ import annotations
@@ -26,6 +27,13 @@ def taken(options: PackOptions) -> set[str]:
 def ending_in(*extensions: str) -> str:
     """Return an expression, for Python and for Arrow, for a dot and one of these in any case."""
     return rf"\.(?i:{'|'.join(extensions)})"
+
+
+def rare_among(names: Any) -> set[str]:
+    rare = names.filter(pc.match_substring_regex(names, ending_in(*RARE) + "$"))
+    return {
+        name for name in RARE if pc.any(pc.ends_with(rare, f".{name}", ignore_case=True)).as_py()
+    }
 
 
 def any_heic(names: Any) -> bool:

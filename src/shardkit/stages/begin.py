@@ -42,15 +42,19 @@ def begin(job: Job) -> Run:
             return run if protocol.abort(plan) else begin(job)
         case State.DECIDED | State.PUBLISHED:
             stored = protocol.read_plan(plan)
-            if stored and stored.request == run.request and not options.restart:
+            if stored and not (options.restart or _changes(stored, run)):
                 return replace(run, plan=plan)  # the commit stage publishes it, and reports on it
             protocol.publish(plan)
             return begin(job)
 
 
+def _changes(stored: Plan, run: Run) -> list[str]:
+    return recorded_options.differences(stored.request, run.request)
+
+
 def join_plan(run: Run, stored: Plan, fingerprint: str | None = None) -> Run:
     """Take up an unfinished plan, unless it would give other bytes than this run's own."""
-    changes = recorded_options.differences(stored.request, run.request)
+    changes = _changes(stored, run)
     if fingerprint and fingerprint != stored.fingerprint:
         changes.append("the rows differ")
     if changes:

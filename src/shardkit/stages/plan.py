@@ -30,6 +30,7 @@ from shardkit.planning import recorded_options
 from shardkit.planning.selection import Selection, not_in_source
 from shardkit.reading.key_tables import commit_keys, stored_exclusions
 from shardkit.reading.manifests import check_not_lost, find_manifest
+from shardkit.sources import extensions
 from shardkit.sources.detect import no_images
 from shardkit.sources.option_files import listed_classes, read_exclusions
 from shardkit.stages.begin import join_plan
@@ -138,6 +139,9 @@ def _stored_plan(
     store: Store, name: str, run: Run, base: Manifest | None, selection: Selection
 ) -> Plan:
     tasks, key_table = write_plan_files(store, name, selection)
+    options = recorded_options.recorded(run.options) | run.handed_on
+    if rare := extensions.rare_among(selection.found.table["key"]):
+        options["extensions"] = sorted(rare.union(run.options.extensions or ()))
     return Plan(
         id=name,
         job=run.job.id,
@@ -148,7 +152,7 @@ def _stored_plan(
         source=list(run.job.sources),
         kind=run.source.kind,
         root=run.source.root,
-        options=recorded_options.recorded(run.options) | run.handed_on,
+        options=options,
         codecs=recorded_options.codecs(),
         classes=selection.classes,
         meta=selection.found.meta,

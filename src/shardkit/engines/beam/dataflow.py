@@ -88,7 +88,7 @@ def submitting_versions() -> dict[str, str]:
 
 
 def image_tag() -> str:
-    """Return a tag such as shardkit1.0.0-python3.11-beam2.78.0."""
+    """Return a tag such as shardkit1.1.0-python3.11-beam2.78.0."""
     return "-".join(name.lower() + version for name, version in submitting_versions().items())
 
 
