@@ -11,9 +11,9 @@ import shardkit
 from shardkit import images
 from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.stages.write import write_shard, write_tasks
-from shardkit.storage import Access, open_store
+from shardkit.storage import Access, Store, open_store
 from tests.support import inline
-from tests.support.sources import class_names, snapshot, write_tree
+from tests.support.sources import class_names, jpeg, snapshot, write_tree
 
 # Four images in two shards, with the source's path replaced by $SOURCE. Never written again.
 UNFINISHED = Path(__file__).parents[1] / "golden/unfinished-1.0.0"
@@ -86,3 +86,57 @@ def test_unfinished_work_of_release_1_0_0_is_resumed(
     assert snapshot(dest, "train-*") == snapshot(tmp_path / "fresh", "train-*")
     assert shardkit.verify(dest).ok
     assert inline.work_files(snapshot(dest)) == []
+
+
+def stopped_after_one_move(source, dest, append):
+    if append:
+        write_tree(source, ["cat/first.jpg"])
+        inline.pack(source, dest)
+    write_tree(source, class_names(3))
+    write_tree(source, {"cat/empty.jpg": b""})
+    run, move = inline.planned(source, dest, append=append), Store.move
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Store, "move", lambda store, pairs, **_: (move(store, pairs[:1]), 1 / 0))
+        inline.finished(run)
+    return dest / ".shardkit" / run.plan
+
+
+@pytest.mark.parametrize("append", [False, True])
+@pytest.mark.parametrize("lost", ["attempts/*.idx", "../../*-0000N.tfrecord"])
+def test_repair_finishes_a_decided_commit_that_has_lost_a_file(source, dest, append, lost):
+    (file,) = stopped_after_one_move(source, dest, append).glob(lost.replace("N", f"{append:d}"))
+    file.unlink()
+    for restart in (False, True):
+        with pytest.raises(shardkit.DamagedDataset, match=f"`shardkit repair {dest}`"):
+            inline.pack(source, dest, append=append, restart=restart)
+    result = shardkit.repair(dest)
+    assert result.ok and not any("shardkit pack" in warning for warning in result.warnings)
+    assert len(inline.contents(dest)["train"]) == 3 + append
+    assert shardkit.verify(dest).ok
+    assert inline.work_files(snapshot(dest)) == []
+    write_tree(source, ["cat/last.jpg"])
+    assert inline.pack(source, dest, append=True).packed == 1
+
+
+@pytest.mark.parametrize("lost", ["outcome-*", "keys-*"])
+def test_a_decided_commit_that_has_lost_its_own_record_can_be_given_up(source, dest, lost):
+    work = stopped_after_one_move(source, dest, append=True)
+    next(work.glob(lost)).unlink()
+    with pytest.raises(shardkit.DamagedDataset, match=f"delete {work}"):
+        inline.pack(source, dest, append=True)
+    shutil.rmtree(work)
+    for stray in shardkit.verify(dest).problems:
+        (dest / stray.file).unlink()
+    assert inline.pack(source, dest, append=True).packed == 3
+
+
+def test_a_new_release_judges_skipped_images_again(source, dest, monkeypatch):
+    write_tree(source, {"a.jpg": jpeg(1), "empty.jpg": b"", "text.jpg": b"no image"})
+    with monkeypatch.context() as patch:
+        patch.setattr(shardkit, "__version__", "1.0.0")
+        inline.pack(source, dest)
+    assert inline.pack(source, dest).status == "up_to_date"
+    accepted = images.judge(jpeg(1), images.ImageRules())
+    monkeypatch.setattr(images, "judge", lambda *_: accepted)
+    with pytest.raises(shardkit.ShardkitError, match="skipped before and usable now"):
+        inline.pack(source, dest)

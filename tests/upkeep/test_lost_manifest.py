@@ -6,6 +6,7 @@ import pytest
 
 import shardkit
 from shardkit.commit.protocol import CommitProtocol
+from shardkit.storage import Access, open_store
 from tests.support.inline import contents, pack, work_files
 from tests.support.sources import class_names, flip_bit, snapshot, write_tree
 
@@ -190,3 +191,59 @@ def test_the_advice_for_a_damaged_claim_spares_the_copy(first, dest):
     for folder in dest.glob(".shardkit/*/"):
         shutil.rmtree(folder)
     assert shardkit.repair(dest).repaired == [MANIFEST]
+
+
+@pytest.fixture(params=[{"seed": 1}, {"labels": "none"}])
+def other(request, first, source, tmp_path):
+    """Another dataset of the same images, with files of the same names."""
+    pack(source, tmp_path / "other", **request.param)
+    return tmp_path / "other"
+
+
+def test_the_manifest_of_another_dataset_is_replaced_and_never_becomes_the_copy(other, dest):
+    before = snapshot(dest)
+    shutil.copy(other / MANIFEST, dest)
+    CommitProtocol(open_store(dest, Access())).update_manifest_copy()
+    assert shardkit.repair(dest).repaired == [MANIFEST]
+    assert snapshot(dest) == before
+    shutil.copy(other / MANIFEST, dest)
+    (dest / COPY).unlink()
+    assert "another dataset" in refusal(dest)
+
+
+@pytest.mark.parametrize("old_work_folder", [True, False])
+def test_a_dataset_copied_without_its_work_folder_is_believed(other, source, dest, old_work_folder):
+    if not old_work_folder:
+        shutil.rmtree(dest)
+    shutil.copytree(other, dest, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".shardkit"))
+    assert shardkit.verify(dest).ok
+    assert shardkit.repair(dest).repaired == []
+    assert snapshot(dest, "*") == snapshot(other, "*")
+    assert append(source, dest).packed == 1
+    assert (dest / COPY).read_bytes() == (dest / MANIFEST).read_bytes()
+
+
+def test_nothing_is_packed_onto_an_old_backup_of_the_manifest(first, source, dest):
+    backup = (dest / MANIFEST).read_bytes()
+    append(source, dest)
+    (dest / MANIFEST).write_bytes(backup)
+    before = snapshot(dest)
+    with pytest.raises(shardkit.DamagedDataset, match="has had version 2"):
+        append(source, dest, "elk/newer.jpg")
+    assert snapshot(dest) == before
+    messages = [p.message for p in shardkit.verify(dest).problems if p.fault == "stray"]
+    assert messages and all("later version" in m and "Move" not in m for m in messages)
+    # The other way that the error names: give the later commit up.
+    for path in [dest / COPY, *dest.glob("**/train-00001.*"), dest / "keys/00002.parquet"]:
+        path.unlink()
+    assert pack(source, dest, append=True).packed == 2
+
+
+@pytest.mark.parametrize("work_folder", [True, False])
+def test_a_pack_from_it_gives_the_same_advice(first, source, dest, tmp_path, work_folder):
+    (dest / MANIFEST).unlink()
+    if not work_folder:
+        shutil.rmtree(dest / ".shardkit")
+    with pytest.raises(shardkit.DamagedDataset) as raised:
+        pack(dest, tmp_path / "new")
+    assert str(raised.value) == advice(source, dest)

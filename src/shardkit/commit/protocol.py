@@ -24,7 +24,9 @@ manifest.
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
@@ -33,11 +35,12 @@ from shardkit.commit import work_files
 from shardkit.commit.derived import write_derived
 from shardkit.commit.work_files import Decision, PendingCommit, Plan, folder_of
 from shardkit.errors import Conflict, DamagedDataset, NotFound, StorageError
-from shardkit.format.layout import MANIFEST
+from shardkit.format.layout import MANIFEST, keys_name
 from shardkit.format.manifest import Manifest
 from shardkit.reading.cache import Cache
-from shardkit.reading.manifests import MANIFEST_COPY, find_manifest, load_manifest
+from shardkit.reading.manifests import MANIFEST_COPY, find_copy, find_manifest, fit, load_manifest
 from shardkit.storage import WORK, Store
+from shardkit.text import some
 
 _TRIES = 8  # of a write that other runs can get in the way of
 _ABORT = "abort"
@@ -98,6 +101,30 @@ class CommitProtocol:
         plan, _ = self._last_claim(version)
         decision = self._decision(plan) if plan else None
         return None if decision is None or _is_abort(decision) else plan
+
+    def contradicts(self, manifest: Manifest) -> bool:
+        """Say whether other commits were decided here than those that the manifest holds."""
+        first, last = manifest.commits[0], manifest.commits[-1]
+        return any(self.decided_plan(c.version) not in (None, c.plan) for c in (first, last))
+
+    def is_foreign(self, manifest: Manifest) -> bool:
+        """Say whether this is the manifest of another dataset than the one stored here.
+
+        The decisions alone cannot tell: they are the foreign ones, if a whole dataset was copied
+        over this one without its .shardkit/. So where they contradict it, the files decide.
+        """
+        with suppress(DamagedDataset):  # a damaged claim or decision proves nothing
+            if self.contradicts(manifest):
+                copy = find_copy(self.store)
+                rival = fit(self.store, copy) if copy and not self.contradicts(copy) else 0
+                return fit(self.store, manifest) <= rival
+        return False
+
+    def next_commit(self, base: Manifest | None) -> PendingCommit | None:
+        """Return what was decided to come after `base`, unless it has been cleared up."""
+        plan = self.decided_plan(base.version + 1 if base else 1)
+        pending = self.pending_commit(plan) if plan else None
+        return pending if pending and (base is None or pending.dataset == base.id) else None
 
     def abort_reason(self, plan: str) -> dict[str, Any]:
         """Return the `reason` that the winning call of `abort` gave, if any."""
@@ -181,12 +208,30 @@ class CommitProtocol:
                     raise NotFound(f"The work in {self.store.locate(folder_of(plan))} is gone.")
                 self.store.move(pending.moves, checksums=pending.checksums())
                 manifest = self._change_manifest(lambda base: self._with_commit(base, pending))
-            except StorageError:
+            except StorageError as error:
                 # No matter, if another run has published it and deleted the work under us.
                 if not _includes(manifest := find_manifest(self.store), plan):
-                    raise
+                    lost = isinstance(error, NotFound) and self._rebuildable_losses(plan, pending)
+                    if not lost:
+                        raise
+                    raise DamagedDataset(
+                        f"An unfinished commit has lost {some(lost)}. To finish it and rebuild "
+                        f"what is missing, run `shardkit repair {shlex.quote(self.store.url)}`."
+                    ) from error
         assert manifest
         return self.clear_up(manifest)
+
+    def _rebuildable_losses(self, plan: str, pending: PendingCommit | None) -> list[str]:
+        """Return the files that a decided plan has lost. Raise if it can only be given up."""
+        lost = pending.lost_files(self.store) if pending else []
+        # Until it is published, only its key table says which images it left out.
+        if pending is None or keys_name(pending.commit.version) in lost:
+            raise DamagedDataset(
+                "An unfinished commit has lost the record of what it holds. With no pack running, "
+                f"delete {self.store.locate(folder_of(plan))} and any stray files that `shardkit "
+                "verify` names, and pack again. If it was the first pack, start in a new folder."
+            )
+        return lost
 
     def check_base(self, base: Manifest | None, version: int, dataset: str) -> None:
         """Raise Conflict unless commit `version` of `dataset` comes right after `base`."""
@@ -233,9 +278,13 @@ class CommitProtocol:
         def updated(stored: bytes | None) -> tuple[bytes | None, Manifest]:
             # Read after the copy, so that a slow run cannot put an older manifest over a newer.
             manifest = load_manifest(self.store)
-            # If someone has put an old backup in the manifest's place, the copy is the way back.
+            # If someone has put an old backup or another dataset's manifest in its place, the
+            # copy is the way back.
             copy = _sound(stored)
-            return stored if copy and copy.is_later_than(manifest) else manifest.encode(), manifest
+            if not copy or copy == manifest or manifest.is_later_than(copy):
+                return manifest.encode(), manifest
+            keep = copy.is_later_than(manifest) or self.is_foreign(manifest)
+            return stored if keep else manifest.encode(), manifest
 
         return self._swap(MANIFEST_COPY, updated)
 
@@ -252,10 +301,31 @@ class CommitProtocol:
         self._change_manifest(checked)
 
     def restore(self, manifest: Manifest, last: PendingCommit | None) -> None:
-        """Replace a lost or damaged manifest. Its `last` commit may still have files to move."""
+        """Replace a lost, damaged or foreign manifest. Its `last` commit may have files to move."""
         if last:
-            self.store.move(last.moves, checksums=last.checksums())
-        self._swap(MANIFEST, lambda stored: (stored if _sound(stored) else manifest.encode(), None))
+            self._move_what_is_left(last)
+
+        def restored(stored: bytes | None) -> tuple[bytes | None, None]:
+            sound = _sound(stored)
+            return stored if sound and not self.is_foreign(sound) else manifest.encode(), None
+
+        self._swap(MANIFEST, restored)
+
+    def publish_if_stuck(self) -> Manifest | None:
+        """Publish a decided commit that has lost files, so that the repair can rebuild them."""
+        try:
+            pending = self.next_commit(find_manifest(self.store))
+        except DamagedDataset:  # the manifest is restored first, and a pack names a damaged claim
+            return None
+        if not (pending and self._rebuildable_losses(pending.commit.plan, pending)):
+            return None
+        self._move_what_is_left(pending)
+        return self.clear_up(self._change_manifest(lambda base: self._with_commit(base, pending)))
+
+    def _move_what_is_left(self, pending: PendingCommit) -> None:
+        lost = set(pending.lost_files(self.store))
+        moves = [(source, target) for source, target in pending.moves if target not in lost]
+        self.store.move(moves, checksums=pending.checksums())
 
     # The two kinds of write that all of this rests on
 

@@ -190,6 +190,14 @@ class PendingCommit:
             result.update(zip(names, (c for shard in shards for c in shard[1:]), strict=True))
         return result
 
+    def lost_files(self, store: Store) -> list[str]:
+        """Return the final names of the files that are neither in the work folder nor in place."""
+        # Look where they come from first, so that one which is moved meanwhile is still seen.
+        present = set(store.files(folder_of(self.commit.plan)))
+        for folder in ("", "index", "keys"):
+            present.update(store.files(folder, recursive=False))
+        return [target for source, target in self.moves if not {source, target} & present]
+
     def onto(self, base: Manifest | None) -> Manifest:
         base = base or Manifest(id=self.dataset)
         names = sorted({*base.splits, *self.shards})

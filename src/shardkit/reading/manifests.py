@@ -9,7 +9,7 @@ from contextlib import closing
 from google_crc32c import extend
 
 from shardkit.errors import DamagedDataset, NotFound
-from shardkit.format.layout import MANIFEST
+from shardkit.format.layout import MANIFEST, keys_name
 from shardkit.format.manifest import Checksum, Manifest
 from shardkit.storage import WORK, Store
 
@@ -67,6 +67,28 @@ def find_copy(store: Store) -> Manifest | None:
         return Manifest.decode(store.read(MANIFEST_COPY), store.locate(MANIFEST_COPY))
     except (NotFound, DamagedDataset):
         return None
+
+
+def rollback_warning(store: Store, manifest: Manifest) -> str | None:
+    """Notice an old backup in the manifest's place, which makes later shards look like strays."""
+    copy = find_copy(store)
+    # The manifest is read again, since an append may have committed since we began.
+    if not (copy and copy.is_later_than(manifest) and copy.is_later_than(load_manifest(store))):
+        return None
+    return (
+        f"{store.locate(MANIFEST)} is of version {manifest.version}, but the dataset has had "
+        f"version {copy.version}. To get that back, delete {MANIFEST} and run `shardkit repair`. "
+        f"To give it up instead, delete {MANIFEST_COPY} and then the stray files that `shardkit "
+        f"verify` names, and the key tables after {keys_name(manifest.version)}."
+    )
+
+
+def fit(store: Store, manifest: Manifest) -> int:
+    """Count the key tables and indexes that are as the manifest says, less those that are not."""
+    small = (
+        (name, sums) for name, sums in manifest.checksums().items() if name.endswith(".parquet")
+    )
+    return sum(1 if store.checksum(name) == expected else -1 for name, expected in small)
 
 
 def checksum_of(store: Store, name: str, size: int) -> Checksum:

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
+from shardkit.reading.manifests import check_not_lost
 from shardkit.sources.base import LIST_OPTIONS, SPLIT_FOLDERS, TRAINING, Inventory, refuse_options
 from shardkit.sources.columns import with_column
 from shardkit.sources.folder_layout import OTHER_CASE, inventory_of
@@ -46,6 +47,7 @@ def recognise(
     ):
         return None
     if WORK + "/" in children:
+        check_not_lost(open_store(sources[0], options.access))
         raise ShardkitError(f"{sources[0]} is an unfinished dataset. Finish packing it first.")
     refuse_options(given, (*LIST_OPTIONS, "meta_columns"), "folder")
     return FolderSource(sources[0], options)

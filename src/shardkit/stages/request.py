@@ -14,13 +14,14 @@ import xxhash
 
 from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.errors import (
+    DamagedDataset,
     ShardkitError,
     UsageError,
 )
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions, flag
 from shardkit.planning import recorded_options
-from shardkit.reading.manifests import check_not_lost, find_manifest
+from shardkit.reading.manifests import check_not_lost, find_manifest, rollback_warning
 from shardkit.sources import detect
 from shardkit.sources.base import DATASET_OPTIONS, Source
 from shardkit.stages.job import Job, Run
@@ -37,6 +38,8 @@ def preflight(job: Job) -> Run:
 
 def run_of(job: Job, base: Manifest | None) -> Run:
     """Return the run that would add to `base`, the destination's manifest if it has one."""
+    if base and (rollback := rollback_warning(job.store, base)):
+        raise DamagedDataset(rollback)
     handed_on: dict[str, Any] = {}
     datasets = {} if job.views else detect.source_datasets(job.sources, job.options.access)
     if job.views or datasets:

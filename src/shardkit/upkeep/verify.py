@@ -21,7 +21,7 @@ from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
-from shardkit.reading.manifests import find_copy, load_manifest
+from shardkit.reading.manifests import find_copy, load_manifest, rollback_warning
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Location
 from shardkit.storage import WORK, Access, Store, open_store
@@ -29,9 +29,10 @@ from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
 from shardkit.upkeep.checks import MISSING, Problem, check_shard, file_fault, problem
 
-_SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5}\.(?(1)parquet|tfrecord)")
+_SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5}\.(?(1)(parquet|idx)|tfrecord)")
 _STALE = "stale", "does not agree with the manifest"
 _STRAY = "stray", "is not part of the dataset, but a glob for its files would take it. Move it away"
+_LATER = "stray", f"belongs to a later version than {MANIFEST} does: see the warning"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,8 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
         for folder in ("", "index", "keys")
         for name, found in store.files(folder, recursive=False).items()
     }
-    stray, arriving = _stray_files(store, manifest, present)
+    rollback = rollback_warning(store, manifest)
+    stray, arriving = _stray_files(store, manifest, present, rolled_back=bool(rollback))
     splits = [Shards(store, manifest, split) for split in manifest.splits]
     places = [(shards, number) for shards in splits for number in range(len(shards.entries))]
     entries = [shards.entries[number] for shards, number in places]
@@ -97,7 +99,7 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
         if (fault := file_fault(store, name, present.get(name), table.whole))
     ]
     problems += of_tables
-    warnings = _rollback_warning(store, manifest)
+    warnings = [rollback] if rollback else []
     # Asked before and after reading them, since a commit may begin or end in between.
     due = _derived_files_are_due(store, manifest)
     derived = _derived_problems(store, manifest, exact=not quick and not of_tables)
@@ -120,18 +122,6 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
         warnings=warnings,
         seconds=time.monotonic() - started,
     )
-
-
-def _rollback_warning(store: Store, manifest: Manifest) -> list[str]:
-    """Notice an old backup in the manifest's place, which makes later shards look like strays."""
-    copy = find_copy(store)
-    # The manifest is read again, since an append may have committed since we began.
-    if not (copy and copy.is_later_than(manifest) and copy.is_later_than(load_manifest(store))):
-        return []
-    return [
-        f"{MANIFEST} is of version {manifest.version}, but the dataset has had version "
-        f"{copy.version}. To get that back, delete {MANIFEST} and run `shardkit repair`."
-    ]
 
 
 def _unfinished(state: str) -> str:
@@ -158,7 +148,7 @@ def _derived_files_are_due(store: Store, manifest: Manifest) -> bool:
 
 
 def _stray_files(
-    store: Store, manifest: Manifest, present: Collection[str]
+    store: Store, manifest: Manifest, present: Collection[str], *, rolled_back: bool
 ) -> tuple[list[Problem], int]:
     """Return the files that pass for shards or indexes, and how many more a commit is adding."""
     prefixes = tuple(f"{split}-" for split in manifest.splits)
@@ -169,7 +159,8 @@ def _stray_files(
     # in the manifest, so one of the two names its files.
     arriving = unknown.intersection(_being_committed(store, manifest))
     unknown.difference_update(arriving, load_manifest(store).checksums())
-    return [problem(name, _STRAY) for name in sorted(unknown)], len(arriving)
+    later = copy.checksums() if rolled_back and (copy := find_copy(store)) else {}
+    return [problem(n, _LATER if n in later else _STRAY) for n in sorted(unknown)], len(arriving)
 
 
 def _being_committed(store: Store, manifest: Manifest) -> Iterator[str]:

@@ -8,11 +8,10 @@ checked against the claims and the files: an old manifest would hide the later i
 from __future__ import annotations
 
 from shardkit.commit.protocol import CommitProtocol
-from shardkit.commit.work_files import PendingCommit
 from shardkit.errors import DamagedDataset
 from shardkit.format import layout
 from shardkit.format.manifest import Manifest
-from shardkit.reading.manifests import MANIFEST_COPY, WITHOUT_A_COPY, find_copy
+from shardkit.reading.manifests import MANIFEST_COPY, WITHOUT_A_COPY, find_copy, load_manifest
 from shardkit.storage import Store
 from shardkit.text import some
 
@@ -23,9 +22,10 @@ def restore_manifest(store: Store, damage: DamagedDataset) -> list[str]:
     `damage` is what reading the manifest raised, and says all there is to say without a copy.
     """
     protocol, copy = CommitProtocol(store), find_copy(store)
-    foreign = copy is not None and not _is_of_this_dataset(protocol, copy)
+    # `rm -r shards/*` spares .shardkit/, so the copy can outlive its dataset.
+    foreign = copy is not None and protocol.contradicts(copy)
     base = None if foreign else copy
-    pending = _next_commit(protocol, base)
+    pending = protocol.next_commit(base)
     manifest = pending.onto(base) if pending else base
     if manifest is None:
         if foreign:
@@ -36,16 +36,15 @@ def restore_manifest(store: Store, damage: DamagedDataset) -> list[str]:
     return warnings
 
 
-def _is_of_this_dataset(protocol: CommitProtocol, copy: Manifest) -> bool:
-    """`rm -r shards/*` spares .shardkit/, so the copy can outlive its dataset."""
-    first, last = copy.commits[0], copy.commits[-1]
-    return all(protocol.decided_plan(c.version) in (None, c.plan) for c in (first, last))
-
-
-def _next_commit(protocol: CommitProtocol, base: Manifest | None) -> PendingCommit | None:
-    plan = protocol.decided_plan(base.version + 1 if base else 1)
-    pending = protocol.pending_commit(plan) if plan else None
-    return pending if pending and (base is None or pending.dataset == base.id) else None
+def sound_manifest(protocol: CommitProtocol) -> Manifest:
+    """Return the manifest, or raise DamagedDataset, also if it is that of another dataset."""
+    store = protocol.store
+    if protocol.is_foreign(manifest := load_manifest(store)):
+        raise DamagedDataset(
+            f"{store.locate(layout.MANIFEST)} is the manifest of another dataset, and there is no "
+            f"sound copy of the right one. {WITHOUT_A_COPY}"
+        )
+    return manifest
 
 
 def _check_up_to_date(protocol: CommitProtocol, manifest: Manifest) -> list[str]:

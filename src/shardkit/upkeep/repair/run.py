@@ -26,7 +26,7 @@ from shardkit.storage.threads import map_ahead
 from shardkit.upkeep.checks import Problem, file_fault
 from shardkit.upkeep.repair.indexes import rebuild_idx, rebuild_index
 from shardkit.upkeep.repair.key_tables import rebuild_keys
-from shardkit.upkeep.repair.manifest import restore_manifest
+from shardkit.upkeep.repair.manifest import restore_manifest, sound_manifest
 from shardkit.upkeep.repair.shards import ShardRepair
 from shardkit.upkeep.repair.source import CommitSource, Place, rows_of
 from shardkit.upkeep.repair.staging import CannotRebuild, Staging
@@ -71,8 +71,11 @@ def repair(
         )
     store = open_store(dest, access)
     staging = Staging(store)
+    protocol = CommitProtocol(store)
+    if finished := protocol.publish_if_stuck():
+        staging.warnings.append(f"Finished commit {finished.version}, which had lost files.")
     try:
-        manifest = load_manifest(store)
+        manifest = sound_manifest(protocol)
     except DamagedDataset as damage:
         staging.warnings += restore_manifest(store, damage)
         staging.installed.append(layout.MANIFEST)
@@ -88,7 +91,7 @@ def repair(
             raise
         staging.clear()
     try:
-        CommitProtocol(store).update_manifest_copy()
+        protocol.update_manifest_copy()
     except StorageError as error:  # a sound dataset may be read-only
         warnings.append(f"The copy of {layout.MANIFEST} was not brought up to date: {error}")
     remaining = {problem.file for problem in problems}
