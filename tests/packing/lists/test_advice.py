@@ -235,9 +235,23 @@ def test_tuples_and_nested_choices_are_lists_of_labels(pack, cells):
     assert [got.meta[key]["labels"] for key in SIX[:2]] == [[0, 1], [1]]
 
 
-def test_two_one_hot_places_are_not_two_labels(pack):
-    got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1]", "1.jpg\t[1, 0]"])
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("false", "true"), ("-1", "1")])
+def test_two_one_hot_places_are_not_two_labels(pack, no, yes):
+    listed = [f"0.jpg\t[{no}, {yes}]", f"1.jpg\t[{yes}, {no}]"]
+    got = pack("l.tsv --multi-label", SIX, l_tsv=listed)
     assert [got.meta[key]["labels"] for key in SIX[:2]] == [[1], [0]]
+
+
+def test_unsure_places_in_a_vector_are_refused(pack):
+    got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1, -1]"])
+    assert (got.data, "-1 beside 0" in got.notes) == (None, True)
+
+
+def test_names_that_were_divided_at_spaces_are_pointed_out(pack):
+    listed = ["file,label", "0.jpg,sea lion", "1.jpg,polar bear", "2.jpg,sea lion"]
+    first = pack("l.csv --multi-label", SIX, l_csv=listed)
+    second = pack(f"l.csv --multi-label {advice(first, '--label-pattern')}")
+    assert (second.summary.classes, second.notes) == (["polar bear", "sea lion"], "")
 
 
 def test_ranges_in_round_brackets_are_classes(pack):

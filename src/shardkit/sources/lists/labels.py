@@ -86,9 +86,16 @@ def read_labels(
         divide, how = _divider(cells, keys, options)
         numbers, spellings = codes(cells)
         tags = pa.array([[s] if s in classes else divide(s) for s in spellings], pa.list_(TEXT))
-        tags = tags.take(pa.array(numbers, mask=numbers < 0))
+        pieces, tags = len(tags.flatten()), tags.take(pa.array(numbers, mask=numbers < 0))
         rows, values = rows[pc.list_parent_indices(tags).to_numpy()], tags.flatten()
         origin += how
+        # Tags come again in other company. Words that never do are rather one name.
+        spaced = [spelling for spelling in spellings if " " in spelling]
+        if how.endswith("' '") and len(spaced) > 1 and len(distinct(values)) == pieces:
+            warnings.append(
+                f"Labels such as {spaced[0][:80]!r} were divided at spaces. If each cell is one "
+                "name, give --label-pattern '(.+)'."
+            )
     elif options.label_pattern:
         values = extract(cells, options.label_pattern)
     if options.label_pattern:
@@ -172,15 +179,22 @@ def _from_indicators(sheet: Sheet, columns: list[str], options: PackOptions) -> 
 
 def _vectors(spellings: list[str]) -> list[list[bool]]:
     """Return cells such as `[0, 1, 1, 0]` as vectors, if all of them are that, and equally long."""
-    vectors = []
+    cut = []
     for cell in spellings:
-        digits = re.split(r"[,;|\s]+", cell.strip("[]() "))
-        if _NUMBER.fullmatch(cell) or not all(re.fullmatch(r"[01](\.0*)?", d) for d in digits):
+        items = [item.removesuffix(".") for item in re.split(r"[,;|\s]+", cell.strip("[]() "))]
+        if _NUMBER.fullmatch(cell) or not all(re.fullmatch(f"{YES}|{NO}", i) for i in items):
             return []
-        vectors.append([digit[0] == "1" for digit in digits])
-    width, *other_widths = {len(vector) for vector in vectors} or {0}
+        cut.append(items)
+    width, *other_widths = set(map(len, cut)) or {0}
     # `0 1` in every row is rather the two labels 0 and 1.
-    return vectors if not other_widths and width > 1 and vectors != [[False, True]] else []
+    if other_widths or width < 2 or cut == [["0", "1"]]:
+        return []
+    if {"-", "0"} <= {item[0] for items in cut for item in items}:
+        raise UsageError(
+            "The labels are vectors that have -1 beside 0, so -1 may mean unsure. Make each a 0 or "
+            "a 1 in a table for shardkit.pack, or give --labels none to keep them as meta."
+        )
+    return [[bool(re.fullmatch(YES, item)) for item in items] for items in cut]
 
 
 def _from_vectors(
@@ -205,7 +219,7 @@ def _from_ones(sheet: Sheet, ones: Labels, options: PackOptions) -> Labels:
             "not one-hot. Give --multi-label to keep every label, or one --label-column."
         )
     single[ones.rows] = ones.names.indices.to_numpy()
-    return ones._replace(rows=np.arange(len(sheet)), names=named(single, ones.classes or ()))
+    return ones._replace(rows=np.arange(len(sheet)), names=named(single, ones.classes or []))
 
 
 def _divider(cells: Any, keys: Any, options: PackOptions) -> tuple[Callable[[str], list[str]], str]:
