@@ -94,6 +94,7 @@ def _resized(jpeg: Any, box: Any, sides: Any, target: Target) -> Any:
 def _formed(image: Any, target: Target) -> Any:
     if target.dtype != "uint8":
         # Whole rows of constants, because TensorFlow broadcasts three numbers slowly.
-        mean, std = (np.tile(np.float32(v), (target.width, 1)) for v in (target.mean, target.std))
+        shape = target.width, 3
+        mean, std = (np.full(shape, value, np.float32) for value in (target.mean, target.std))
         image = tf.cast((tf.cast(image, tf.float32) / 255 - mean) / std, target.dtype)
     return tf.transpose(image, [2, 0, 1]) if target.channels_first else image
