@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from shardkit.commit.work_files import unique
 from shardkit.dataset.splits import Split
 from shardkit.errors import UsageError
 from shardkit.options import PackOptions, split_name
@@ -34,7 +34,7 @@ class Job:
     options: PackOptions
     table: pa.Table | None = field(default=None, compare=False)  # in place of `sources`
     views: Mapping[str, Split] | None = field(default=None, compare=False)  # by their new splits
-    id: str = field(default_factory=unique)
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
     # A field, so that it is pickled: that is how a process learns that it is a worker.
     access: Access = field(init=False)
 
