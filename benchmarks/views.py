@@ -34,7 +34,7 @@ from tests.support.sources import write_tree
 
 LATENCY = 0.02
 BATCH = 64
-ROUNDS = 3
+ROUNDS = 5
 SHARD_RECORDS = 10_000
 RECORD_BYTES = 12_800
 Row = tuple[str, str, str]  # what, measured, target

@@ -106,7 +106,8 @@ class Joined:
         shares = self.weights or Shares(self._starts, np.diff(self._starts).tolist())
         first, stop = np.searchsorted(shares.bounds[:-1], self._starts[number : number + 2])
         share = max(shares.fractions()[first:stop].sum(), 0.5 / len(self._parts))
-        reading = replace(reading, ahead=1 + int(reading.ahead * share))
+        # The parts take turns, and only one fetches at a time. So each gets twice its share.
+        reading = replace(reading, ahead=1 + int(reading.ahead * min(1, 2 * share)))
         for has_some, run in groupby((its[number] for its in windows), lambda own: len(own) > 0):
             if has_some:
                 with closing(self._parts[number].read(run, reading)) as reads:
