@@ -48,6 +48,8 @@ class Job:
             return cls(
                 _described(views), canonical(dest), PackOptions.from_keywords(options), views=views
             )
+        if type(source).__name__ == "LazyFrame":  # Polars
+            source = source.collect()
         if hasattr(source, "__arrow_c_stream__") and isinstance(dest, str | os.PathLike):
             return cls(
                 (), canonical(dest), PackOptions.from_keywords(options), _arrow_table(source)
@@ -93,12 +95,20 @@ def _arrow_table(source: Any) -> pa.Table:
     import pyarrow as pa
 
     try:
+        if hasattr(source, "iterrows"):  # pandas, where a column may hold Path objects
+            source = source.apply(_paths_as_text)
         return pa.table(source)
     except (pa.ArrowException, ValueError, TypeError) as error:
         raise UsageError(
             f"The source cannot be read as a table: {'; '.join(map(str, error.args))}. Give a "
             "table with named columns of one type each, and paths as text."
         ) from None
+
+
+def _paths_as_text(column: Any) -> Any:
+    if column.dtype != object or not any(isinstance(value, os.PathLike) for value in column):
+        return column
+    return column.map(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Tables in memory as the source, and the account of how a source was read."""
 
+from pathlib import Path
+
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -23,6 +25,10 @@ TABLES = {
     "reader": lambda: pa.table(COLUMNS).to_reader(),
     "pandas": lambda: pd.DataFrame(COLUMNS, index=[7, 3, 5, 1]).astype({"label": "category"}),
     "polars": lambda: pl.DataFrame(COLUMNS).cast({"label": pl.Categorical}),
+    "pandas-paths": lambda: pd.DataFrame(
+        COLUMNS | {"path": [name and Path(name) for name in COLUMNS["path"]]}
+    ),
+    "polars-lazy": lambda: pl.LazyFrame(COLUMNS),
     "duckdb": lambda: pytest.importorskip("duckdb").from_arrow(pa.table(COLUMNS)),
 }
 
