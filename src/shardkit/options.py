@@ -211,6 +211,8 @@ class PackOptions:
     image_root: str | None = _option(_location)
     loose_paths: bool | None = _option(_mode)
     columns: Sequence[str] | None = _option(_names)
+    archive_folders: bool | None = _option(_mode)
+    image_column: str | None = _option(_text)
     path_column: str | None = _option(_text)
     label_column: str | None = _option(_text)
     split_column: str | None = _option(_text)

@@ -17,6 +17,7 @@ from shardkit.errors import UsageError
 SHARDS, IMAGES, LABELS = "Shards", "Images", "Labels"
 SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 DATASETS = "Datasets as the source"
+CONTAINERS = "Archives, Parquet and TFRecords"
 
 
 @click.command("pack", cls=Command, context_settings={"ignore_unknown_options": True})
@@ -56,6 +57,8 @@ DATASETS = "Datasets as the source"
 @grouped(LISTS, "--columns", "A,B", "Name the columns of a list without a header.")
 @grouped(LISTS, "--loose-paths", None, "Overlook letter case, zeros and leading folders.")
 @grouped(LISTS, "--encoding", "NAME", "Of the text (default UTF-8).")
+@grouped(CONTAINERS, "--archive-folders", None, "Take each archive as a folder of its name.")
+@grouped(CONTAINERS, "--image-column", "NAME", "The column or feature with the images' bytes.")
 @grouped(DATASETS, "--update", "FILE", "Change labels and meta, by key.")
 @grouped(DATASETS, "--keep-classes", "A,B", "Take only these classes.")
 @grouped(DATASETS, "--renumber", None, "Number those from 0, in that order.")

@@ -77,8 +77,10 @@ class Candidates:
         """Digest what the source says of each image, apart from the state of its file."""
         digest = xxhash.xxh3_128(repr((self.splits, self.labels)).encode())
         digest.update(self.split.tobytes() + self.label.tobytes())
+        # Of an image that came as bytes, `version` is the hash.
+        content = ["version"] if "holder" in self.table.column_names else []
         for name in sorted(self.table.column_names):
-            if name in ("key", "group", "labels") or name.startswith(META_PREFIX):
+            if name in ("key", "group", "labels", *content) or name.startswith(META_PREFIX):
                 for part in columns.slices(self.table[name]):
                     digest.update(repr((name, part.to_pylist())).encode())
         return digest.hexdigest()

@@ -44,7 +44,8 @@ _HANDED_DOWN = ("seed", "check", "salvage", "max_image_bytes", "max_image_pixels
 # These say how to read one source, so they are handed down only to the same source.
 _OF_SOURCE = (
     "image_root", "path_column", "label_column", "split_column", "meta_columns", "encoding",
-    "extensions", "columns", "split_map", "list_columns", "loose_paths",
+    "extensions", "columns", "split_map", "list_columns", "loose_paths", "archive_folders",
+    "image_column",
 )  # fmt: skip
 # A repack starts from its source's values, so that it keeps every record as it is.
 _OF_REPACK = ("orientation", "quality", "first_label")

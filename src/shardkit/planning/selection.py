@@ -59,6 +59,7 @@ class Selection:
         self.found = found = candidates_of(inventory, self._rule)
         self.ignored, self._roles = inventory.ignored, inventory.roles
         self._updated = inventory.updated
+        self._from_folders = inventory.from_folders or source.kind in ("folder", "glob")
         # Rows from a pipeline have no file whose hash could show that a rerun brings the same.
         self.fingerprint = found.fingerprint() if source.kind == "rows" else None
 
@@ -102,8 +103,7 @@ class Selection:
         if earlier_exclusions:
             excluded |= named_rows(found, earlier_exclusions)[0]
         if "-1" in self._new_class_names():
-            from_folders = self._source.kind in ("folder", "glob")
-            labels.unlabel_minus_ones(found, excluded, from_folders=from_folders)
+            labels.unlabel_minus_ones(found, excluded, from_folders=self._from_folders)
         labels.unlabel_excluded(found, excluded, self._existing, self._listed)
 
     def stratify(self, earlier: Iterable[pa.Table]) -> None:
@@ -134,7 +134,7 @@ class Selection:
             if self._existing:
                 class_checks.check_added_numbers(each, self._existing, classes)
             else:
-                folders = self._source.kind in ("folder", "glob") and not options.label_pattern
+                folders = self._from_folders and not options.label_pattern
                 class_checks.check_numbering(
                     each, classes, numbers[each.label], from_folders=folders
                 )

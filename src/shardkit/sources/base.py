@@ -65,6 +65,9 @@ class Inventory:
     - `version`: what shows that the bytes are still those listed, or 0 to check only the size. For
       a whole file it is the store's version. For a range it is the first 8 bytes of the image's
       XXH3-128, as a little-endian signed integer.
+
+    An image inside an archive or the like has other columns in place of `path` and `offset`, which
+    reach the writer and not the key table: see containers/members.py.
     """
 
     table: pa.Table
@@ -78,6 +81,7 @@ class Inventory:
     updated: dict[str, int] = field(
         default_factory=dict
     )  # records that --update changed, by column
+    from_folders: bool = False  # the classes are folders, though the source is no folder or glob
 
 
 class Source(Protocol):

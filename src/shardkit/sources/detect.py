@@ -17,6 +17,7 @@ from shardkit.options import PackOptions, flag
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources import extensions, folder
 from shardkit.sources.base import DATASET_OPTIONS, Source
+from shardkit.sources.containers.spool import Spool
 from shardkit.sources.lists import is_list_name
 from shardkit.storage import Access, open_store
 from shardkit.text import commonest
@@ -75,6 +76,7 @@ def open_source(
     options: PackOptions,
     given: PackOptions,
     table: Any = None,
+    spool: Spool | None = None,
 ) -> Source:
     """Return the source for canonical locations. With none, a table or a pipeline has the rows."""
     for name in DATASET_OPTIONS:

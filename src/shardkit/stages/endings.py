@@ -26,6 +26,9 @@ UNRECORDED = "With nothing to commit, {} was not recorded. Give it to the next a
 def up_to_date(
     run: Run, base: Manifest, ignored: dict[str, int], known: int, warnings: list[str]
 ) -> Summary:
+    """End a run that commits nothing, and so must delete its temporary storage itself."""
+    if run.spool:
+        run.spool.clear()
     return Summary(
         status="up_to_date",
         dest=run.job.dest,

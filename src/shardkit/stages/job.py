@@ -9,10 +9,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from xxhash import xxh3_64_hexdigest
+
 from shardkit.dataset.splits import Split
 from shardkit.errors import UsageError
 from shardkit.options import PackOptions, split_name
-from shardkit.storage import Access, Store, canonical, open_store
+from shardkit.sources.containers.spool import Spool
+from shardkit.storage import WORK, Access, Store, canonical, open_store
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -67,6 +70,16 @@ class Job:
     @property
     def store(self) -> Store:
         return open_store(self.dest, self.access)
+
+    def spool(self, version: int) -> Spool | None:
+        """Return temporary storage that lasts until commit `version`, unless the run only reads.
+
+        A rerun of the same command gets the same folder, and so goes on where the last one ended.
+        """
+        if self.options.dry_run or (version > 1 and not self.options.append):
+            return None
+        digest = xxh3_64_hexdigest(ascii((self.sources, self.options.image_root)).encode())
+        return Spool(self.dest, f"{WORK}/{version:05d}-{digest}", self.access)
 
 
 def _views_in(source: Any) -> dict[str, Split] | None:
@@ -125,3 +138,8 @@ class Run:
     plan: str | None = None  # the id, once there is a plan to carry out
     reading: dict[str, Any] = field(default_factory=dict)  # how the plan stage read the source
     summary: Summary | None = None  # set if there is nothing to write
+    spool: Spool | None = None  # for images that cannot be read in place
+
+    def notices(self) -> list[str]:
+        """Return what to say before the listing, such as the temporary storage that it needs."""
+        return [] if self.plan else list(getattr(self.source, "notices", ()))

@@ -41,18 +41,20 @@ def run_of(job: Job, base: Manifest | None) -> Run:
     if base and (rollback := rollback_warning(job.store, base)):
         raise DamagedDataset(rollback)
     handed_on: dict[str, Any] = {}
+    version = base.version + 1 if base else 1
+    spool = job.spool(version)
     datasets = {} if job.views else detect.source_datasets(job.sources, job.options.access)
     if job.views or datasets:
         source, options, handed_on = _repack(job, datasets, base)
     else:
         options = recorded_options.inherit(job.options, job.sources, base, None)
-        source = detect.open_source(job.sources, options, job.options, job.table)
+        source = detect.open_source(job.sources, options, job.options, job.table, spool)
         if source.kind == "folder":
             _refuse_inside(job.dest, job.sources[0])
     if base is None:
         _refuse_foreign_files(job)
     request = _request(job, source.signature(), options, base)
-    return Run(job, options, source, base.version + 1 if base else 1, request, handed_on)
+    return Run(job, options, source, version, request, handed_on, spool=spool)
 
 
 def _repack(

@@ -28,6 +28,7 @@ from shardkit.stages.job import Run
 from shardkit.stages.plan_files import task_rows
 from shardkit.storage import Access, open_store
 from shardkit.text import commonest
+from shardkit.writing.fetching import is_reachable
 from shardkit.writing.shard_builder import (
     SUFFIXES,
     Built,
@@ -163,7 +164,7 @@ def _build(
     # A source that is not mounted must not leave receipts that say its images are gone.
     lost = [skip for skip in built.skips if skip.reason in ("missing", "changed", "unreadable")]
     try:
-        if lost and not open_store(plan.root, task.access).children("", 1):
+        if lost and not is_reachable(plan.root, task.access):
             raise StorageError(
                 f"The source {plan.root} is empty or not reachable. Run the same command again "
                 "once it is back: finished work is kept."

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound
+from shardkit.sources.containers.names import inside_archive
 from shardkit.storage import Access, Store, Unavailable, open_store, unescape_name
 
 _READ_AHEAD = 16 << 20
@@ -38,6 +39,11 @@ def fetch_rows(
             yield from store.fetch(_tuples(tables, "path", "size", "version"))
         else:
             yield from _ranges(store, _tuples(tables, "path", "offset", "size", "version"))
+
+
+def is_reachable(root: str, access: Access) -> bool:
+    """Tell a source that has lost some files from one that is not mounted."""
+    return bool(open_store(root, access).children("", 1) or inside_archive(root, access))
 
 
 def _stretches(batch: pa.Table) -> Iterator[pa.Table]:

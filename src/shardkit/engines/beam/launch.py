@@ -42,6 +42,8 @@ def run_on_beam(
     elif not wait:
         raise UsageError(f"--no-wait is only for DataflowRunner: {runner} needs this process.")
     run = preflight(job)
+    for notice in run.notices():
+        progress.note(notice)
     # The report and Dataflow's staged files must outlast two commits: an earlier run's, which this
     # one may publish first, and its own. With --no-wait, the commit after those deletes them.
     folder = folder_of(new_id(run.version + 2))

@@ -19,6 +19,8 @@ from shardkit.engines.beam.host import host_of
 from shardkit.engines.beam.reports import report, report_failure
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
+from shardkit.sources.containers import rows as byte_rows
+from shardkit.sources.containers.spool import SEGMENT_BYTES
 from shardkit.sources.lists import rows_table
 from shardkit.stages.job import Job, Location, Run
 from shardkit.stages.summary import Summary
@@ -56,11 +58,13 @@ class PackRows(beam.PTransform):  # type: ignore[misc]
     """Pack the images that a bounded collection of rows names, in whatever order they come.
 
     A row is a dict, NamedTuple, dataclass or beam.Row with a `path` under `image_root`, and any of
-    `label`, `split` and `meta`. It yields one Summary, after the commit; a refusal fails the
-    pipeline.
+    `label`, `split` and `meta`. Without `image_root`, it has a `key` and its `image` as bytes. It
+    yields one Summary, after the commit; a refusal fails the pipeline.
     """
 
-    def __init__(self, dest: Location, *, image_root: Location, **options: Any) -> None:
+    def __init__(
+        self, dest: Location, *, image_root: Location | None = None, **options: Any
+    ) -> None:
         super().__init__()
         checked = PackOptions.from_keywords({**options, "image_root": image_root})
         self._job = Job((), canonical(dest), checked)
@@ -192,11 +196,12 @@ class ListSource(_Step):
 
 
 class StoreRows(_Step):
-    version = 0
+    version = held_bytes = 0
 
     def process(self, row: Any) -> Iterator[Any]:
         self.held.append(row)
-        if len(self.held) == _ROWS_PER_BATCH:
+        self.held_bytes += 0 if self.job.options.image_root else byte_rows.size_of(row)
+        if len(self.held) == _ROWS_PER_BATCH or self.held_bytes >= SEGMENT_BYTES:
             yield steps.or_refusal(self._store)
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -204,9 +209,13 @@ class StoreRows(_Step):
             yield GlobalWindows.windowed_value(steps.or_refusal(self._store))
 
     def _store(self) -> steps.Listed:
-        rows, self.held = self.held, []
+        rows, self.held, self.held_bytes = self.held, [], 0
         self.version = self.version or steps.rows_version(self.job)
-        names = steps.store_listing(self.job, self.version, rows_table(rows, self.job.options))
+        if (options := self.job.options).image_root:
+            table = rows_table(rows, options)
+        else:
+            table = byte_rows.listing_of(rows, options, self.job.spool(self.version))
+        names = steps.store_listing(self.job, self.version, table)
         _count("files_listed", len(rows))
         return steps.Listed(None, names)
 

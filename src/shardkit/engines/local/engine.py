@@ -40,6 +40,8 @@ def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
 
 
 def _listings(run: Run, pool: Pool, progress: Progress) -> Iterator[pa.Table]:
+    for notice in run.notices():
+        progress.note(notice)
     progress.stage("Listing", unit="files")
     for table in pool.map(partial(_list, run.source), listing_parts(run, pool.size)):
         progress.advance(len(table))

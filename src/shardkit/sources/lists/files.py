@@ -19,6 +19,8 @@ from shardkit.format.index import open_parquet
 from shardkit.format.keys import META_TYPES
 from shardkit.options import PackOptions
 from shardkit.sources.base import check_count
+from shardkit.sources.containers.listing import read_member
+from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.lists import delimited, format_of, lines
 from shardkit.sources.lists.cells import TEXT, Column
 from shardkit.sources.lists.sheet import SAMPLE_ROWS, Sheet
@@ -70,6 +72,8 @@ def read_all(files: Mapping[str, str], options: PackOptions, *, alone: bool = Tr
 def contents(files: Mapping[str, str], options: PackOptions) -> Generator[Content]:
     def load(name: str) -> Content:
         store, file_name = open_file(files[name], options.access)
+        if inside := inside_archive(files[name], options.access):
+            return Content.of(name, read_member(inside, options), options.encoding)
         if (status := store.stat(file_name)) is None:
             raise NotFound(f"There is no list file {files[name]}. Check the path.")
         if status.size > MAX_LIST_BYTES:

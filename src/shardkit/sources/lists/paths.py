@@ -26,6 +26,7 @@ from shardkit.errors import NotFound, ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources import extensions
 from shardkit.sources.columns import flags, slices, tally
+from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.lists.cells import NO_TEXT, TEXT, distinct, joined, matches
 from shardkit.sources.lists.roles import EXTENSION, looks_like_path, role_of
 from shardkit.sources.lists.sheet import Sheet
@@ -310,7 +311,8 @@ def _explain(
         if os.path.exists(path):
             raise _outside(paths, int(row))
 
-    if not options.loose_paths and distinct(parents(wanted)) - distinct(parents(names)):
+    all_listed = options.loose_paths or inside_archive(paths.root, options.access)
+    if not all_listed and distinct(parents(wanted)) - distinct(parents(names)):
         store = open_store(paths.root, options.access)
         batches = (batch for part in store.scan_parts("", 1) for batch in store.scan(part))
         every = chain.from_iterable(batch["name"].to_pylist() for batch in batches)

@@ -20,6 +20,7 @@ from shardkit.format.keys import META_PREFIX
 from shardkit.options import PackOptions
 from shardkit.sources.base import Inventory, check_count
 from shardkit.sources.columns import flags
+from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.folder_layout import inventory_of
 from shardkit.sources.lists import files, paths
 from shardkit.sources.lists.assembly import Rows, assemble, prepare, refuse_conflicts
@@ -42,6 +43,7 @@ _REPORT_FIELDS = _SURE_FIELDS | {
 class _Source:
     options: PackOptions
     root: str
+    members: pa.Table | None = None  # set where the images are in containers: their listing
 
     def signature(self) -> str:
         """Return nothing. Rows that are no file are compared when they have been planned."""
@@ -54,6 +56,8 @@ class _Source:
         return paths.scan(open_store(self.root, self.options.access), part)
 
     def _list_here(self, rows: Rows) -> pa.Table:
+        if self.members is not None:
+            return self.members
         groups = paths.listing_parts(rows.paths, self.options, 16 if is_remote(self.root) else 1)
         return self.list_part([part for group in groups for part in group])
 
@@ -112,6 +116,7 @@ class ListSource(_Source):
             return self._report_inventory(self._read(), known_meta)
         rows, self._rows = self._rows or self._prepare(self._read()), None
         found = pa.concat_tables([listing.SCHEMA.empty_table(), *listings])
+        found = found if self.members is None else self.members
         return assemble(rows, found, self.options, known_meta)
 
     def _report_inventory(self, sheet: Sheet, known_meta: Mapping[str, str]) -> Inventory:
@@ -171,9 +176,9 @@ class TableSource(_Source):
 
     kind = "rows"
 
-    def __init__(self, table: pa.Table, options: PackOptions) -> None:
+    def __init__(self, table: pa.Table, options: PackOptions, title: str = "the table") -> None:
         check_count(len(table))
-        self.options, self._sheet = options, files.from_arrow("the table", table)
+        self.options, self._sheet = options, files.from_arrow(title, table)
         if not len(self._sheet):
             raise ShardkitError("The table has no rows, so there is nothing to pack.")
         self._roles = find_roles(self._sheet, options)
@@ -290,7 +295,7 @@ def _root(start: Sheet, column: str, options: PackOptions, home: str | None) -> 
     bucket = first.split("/")[2] if is_remote(first) else ""
     if not (root := options.image_root or (bucket and f"gs://{bucket}") or home):
         raise UsageError("The lists share no folder. Say where the images are with --image-root.")
-    if not is_remote(root) and not os.path.isdir(root):
+    if not (is_remote(root) or os.path.isdir(root) or inside_archive(root, options.access)):
         raise UsageError(f"The image root {root} is not a folder. Check --image-root.")
     return root
 
