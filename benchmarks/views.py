@@ -127,7 +127,7 @@ def simulate(location: str, count: int) -> None:
     footer = stored[-8 - int.from_bytes(stored[-8:-4], "little") :]
     commit = replace(
         manifest.commits[0],
-        keys=KeyTable(checksum(stored), checksum(footer)),
+        keys=(KeyTable(checksum(stored), checksum(footer)),),
         shards={"train": len(shards)},
         class_count=1000,
         meta_count=len(meta),

@@ -156,8 +156,8 @@ def test_a_manifest_that_an_editor_has_indented_opens(dest, files):
 
 
 def test_a_newer_format_is_refused_by_name(dest, files):
-    edit_manifest(dest, lambda m: m.update(format_version=2, splits="anything"))
-    with pytest.raises(shardkit.ShardkitError, match=r"is in format 2.*Upgrade shardkit"):
+    edit_manifest(dest, lambda m: m.update(format_version=3, splits="anything"))
+    with pytest.raises(shardkit.ShardkitError, match=r"is in format 3.*Upgrade shardkit"):
         shardkit.open_dataset(dest)
 
 

@@ -35,7 +35,7 @@ from shardkit.commit import work_files
 from shardkit.commit.derived import write_derived
 from shardkit.commit.work_files import Decision, PendingCommit, Plan, folder_of
 from shardkit.errors import Conflict, DamagedDataset, NotFound, StorageError
-from shardkit.format.layout import MANIFEST, keys_name
+from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
 from shardkit.reading.cache import Cache
 from shardkit.reading.manifests import MANIFEST_COPY, find_copy, find_manifest, fit, load_manifest
@@ -225,7 +225,7 @@ class CommitProtocol:
         """Return the files that a decided plan has lost. Raise if it can only be given up."""
         lost = pending.lost_files(self.store) if pending else []
         # Until it is published, only its key table says which images it left out.
-        if pending is None or keys_name(pending.commit.version) in lost:
+        if pending is None or pending.commit.key_tables.keys() & lost:
             raise DamagedDataset(
                 "An unfinished commit has lost the record of what it holds. With no pack running, "
                 f"delete {self.store.locate(folder_of(plan))} and any stray files that `shardkit "

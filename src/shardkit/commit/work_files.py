@@ -18,18 +18,18 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from shardkit.format.layout import keys_name
 from shardkit.format.manifest import (
     Checksum,
     Commit,
     KeyTable,
     Manifest,
     Shard,
+    keys_entry,
     parse_commit,
-    parse_key_table,
+    parse_keys,
 )
 from shardkit.storage import WORK, Store
 from shardkit.writing.shard_builder import Built, Skip
@@ -141,16 +141,16 @@ class Plan:
     known: int
     warnings: list[str]
     tasks: list[Task]
-    keys: KeyTable  # of the planned key table, which is the final one if no task skips an image
+    keys: tuple[KeyTable, ...]  # the planned key table, which is final if no task skips an image
 
     def encode(self) -> bytes:
-        return json.dumps({**asdict(self), "keys": self.keys.entry()}).encode()
+        return json.dumps({**vars(self), "keys": keys_entry(self.keys)}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Plan:
         values = json.loads(data)
         values["tasks"] = [Task(*task) for task in values["tasks"]]
-        values["keys"] = parse_key_table(values["keys"])
+        values["keys"] = parse_keys(values["keys"])
         return cls(**values)
 
 
@@ -183,7 +183,7 @@ class PendingCommit:
 
     def checksums(self) -> dict[str, Checksum]:
         """Return the checksum of each file that `moves` moves, by its final name."""
-        result = {keys_name(self.commit.version): self.commit.keys.whole}
+        result = {name: table.whole for name, table in self.commit.key_tables.items()}
         for split, shards in self.shards.items():
             ours = (f"{split}-", f"index/{split}-")
             names = [target for _, target in self.moves if target.startswith(ours)]
@@ -210,9 +210,7 @@ class PendingCommit:
         )
 
     def encode(self) -> bytes:
-        values = asdict(self)
-        values["commit"]["keys"] = self.commit.keys.entry()
-        return json.dumps(values).encode()
+        return json.dumps({**vars(self), "commit": self.commit.entry()}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> PendingCommit:

@@ -19,13 +19,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.errors import DamagedDataset, UsageError
-from shardkit.format.keys import META_PREFIX, META_TYPES
+from shardkit.format.keys import META_PREFIX, META_TYPES, part_of
 from shardkit.format.manifest import Commit
 from shardkit.loading.records import Records, Rows
 from shardkit.loading.weights import Shares
 from shardkit.loading.windows import StoredRecords
 from shardkit.reading.key_tables import KeyFinder, check_key_tables, commit_keys
 from shardkit.reading.shards import Shards, repaired
+from shardkit.sources.columns import hashes
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some
 
@@ -178,8 +179,8 @@ def _column(shards: Shards, shard: int, index: pa.Table, field: pa.Field) -> Any
 class _StoredMeta:
     """One commit's meta columns. Its key table has them by key, and they are wanted by shard.
 
-    A shard's rows there are in the order of its sorted keys, so the table's own keys, which are
-    most of its bytes, need not be loaded.
+    A shard's rows there are in the order of its sorted keys, part by part, so the table's own
+    keys, which are most of its bytes, need not be loaded.
     """
 
     def __init__(self, shards: Shards, commit: Commit, names: list[str]) -> None:
@@ -192,7 +193,7 @@ class _StoredMeta:
         numbers = self._rows["shard"].to_numpy()
         self._order = pc.sort_indices(self._rows["shard"]).to_numpy()
         self._starts = np.append(0, np.bincount(numbers, minlength=len(shards.entries)).cumsum())
-        self._shards = shards
+        self._shards, self._commit = shards, commit
         # An append has no column for the meta that its source lacked.
         self._names = [name for name in names if name in self._rows.column_names]
 
@@ -204,5 +205,9 @@ class _StoredMeta:
                 f"`shardkit repair {shlex.quote(self._shards.store.url)}`."
             )
         rows = np.empty_like(by_key)
-        rows[pc.sort_indices(keys).to_numpy()] = by_key
+        order = pc.sort_indices(keys).to_numpy()
+        if (parts := len(self._commit.keys)) > 1:
+            part = part_of(hashes(keys, self._commit.options["seed"]), parts)
+            order = order[part[order].argsort(kind="stable")]
+        rows[order] = by_key
         return {name: self._rows[name].take(rows) for name in self._names}

@@ -2,6 +2,9 @@
 
 It finds a record by its key, tells a later pack what is stored already, and tells `repair` where
 each image came from. The images' meta columns are in it too, so they can be read without a shard.
+
+A large commit has it in parts, each a file sorted by key. A key's part follows from the first byte
+of its seeded hash, the one that also orders the records.
 """
 
 from __future__ import annotations
@@ -12,6 +15,8 @@ from typing import Any
 import pyarrow as pa
 
 ROWS_PER_GROUP = 32_768
+
+BUCKETS = 256  # the values of a hash's first byte, and so the most parts
 
 LABEL_SETS = "labels"  # the meta column that holds the labels of a multi-label dataset
 
@@ -53,6 +58,16 @@ PARQUET_OPTIONS: dict[str, Any] = {
     "write_statistics": ["key", "shard"],
     "write_page_checksum": True,
 }
+
+
+def part_of(digest: Any, parts: int) -> Any:
+    """Return the part for a key's 64-bit hash, or for each of an array of them."""
+    return (digest >> 56) * parts // BUCKETS
+
+
+def buckets_of(part: int, parts: int) -> range:
+    """Return the first bytes of the hashes that `part_of` gives to one part."""
+    return range(-(-part * BUCKETS // parts), -(-(part + 1) * BUCKETS // parts))
 
 
 def schema(meta_types: Mapping[str, str]) -> pa.Schema:

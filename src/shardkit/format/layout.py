@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A dataset has the oldest that holds it: see `Manifest`
 
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 
-MAX_SHARDS = 99_999  # per split: five digits, which TFDS's file pattern counts on
+MAX_SHARDS = 999_999  # per split
+FIVE_DIGIT_SHARDS = 99_999  # the most that format 1 holds, and that TFDS finds
 MAX_RECORD_BYTES = 2_000_000_000  # protocol buffers end at 2 GiB
 
 _SPLIT_NAME = re.compile(r"[a-z][a-z0-9_]{0,99}")
@@ -38,3 +39,10 @@ def shard_files(split: str, number: int) -> tuple[str, str, str]:
 
 def keys_name(version: int) -> str:
     return f"keys/{version:05d}.parquet"
+
+
+def keys_names(version: int, parts: int) -> list[str]:
+    """Return the files of a commit's key table."""
+    if parts == 1:
+        return [keys_name(version)]
+    return [f"keys/{version:05d}-{part:03d}.parquet" for part in range(parts)]

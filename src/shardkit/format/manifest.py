@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from shardkit.format import layout
 HASHES = {"checksum": "crc32c", "content": "xxh3_128", "order": "xxh3_64"}
 
 _MIN_RECORD_BYTES = 100
+_MAX_KEY_PARTS = 256
 T = TypeVar("T")
 
 
@@ -56,13 +58,21 @@ class Commit:
     class_count: int
     meta_count: int
     shards: dict[str, int]  # how many this commit added to each split
-    keys: KeyTable
+    keys: tuple[KeyTable, ...]  # the parts of its key table
     skipped: dict[str, dict[str, int]]  # by split and reason; not those skipped before as well
     left_out: dict[str, int]  # by reason: the lines of skipped.jsonl as of this commit
     converted: dict[str, int]  # by note
     ignored: dict[str, int]  # files that are no images, by extension or cause
     known: int  # images of the source that earlier commits had dealt with
     warnings: list[str]
+
+    @property
+    def key_tables(self) -> dict[str, KeyTable]:
+        """The parts of the key table, by name."""
+        return dict(zip(layout.keys_names(self.version, len(self.keys)), self.keys, strict=True))
+
+    def entry(self) -> dict[str, Any]:
+        return {**asdict(self), "keys": keys_entry(self.keys)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +88,15 @@ class Manifest:
         return len(self.commits)
 
     @property
+    def format_version(self) -> int:
+        """The oldest format that holds this dataset, so that old releases read all they can."""
+        beyond_1 = (
+            any(len(commit.keys) > 1 for commit in self.commits),
+            any(len(shards) > layout.FIVE_DIGIT_SHARDS for shards in self.splits.values()),
+        )
+        return 2 if any(beyond_1) else 1
+
+    @property
     def multi_label(self) -> bool:
         """Whether the labels are lists, in the meta column `labels`."""
         return any(commit.options.get("multi_label") for commit in self.commits[:1])
@@ -85,7 +104,7 @@ class Manifest:
     @property
     def key_tables(self) -> dict[str, KeyTable]:
         """By name, oldest first."""
-        return {layout.keys_name(commit.version): commit.keys for commit in self.commits}
+        return {name: table for commit in self.commits for name, table in commit.key_tables.items()}
 
     def checksums(self) -> dict[str, Checksum]:
         """Return the checksum of every key table, shard and index, by its name."""
@@ -119,12 +138,12 @@ class Manifest:
     def encode(self) -> bytes:
         document = {
             "format": "shardkit",
-            "format_version": layout.FORMAT_VERSION,
+            "format_version": self.format_version,
             "id": self.id,
             "hashes": HASHES,
             "classes": self.classes,
             "meta": self.meta,
-            "commits": [{**asdict(c), "keys": c.keys.entry()} for c in self.commits],
+            "commits": [commit.entry() for commit in self.commits],
             "splits": {
                 split: [_shard_entry(split, number, shard) for number, shard in enumerate(shards)]
                 for split, shards in self.splits.items()
@@ -145,7 +164,9 @@ class Manifest:
                     f"{where} is in format {written}, and this shardkit reads up to format "
                     f"{layout.FORMAT_VERSION}. Upgrade shardkit."
                 )
-            if document.pop("checksum") != crc32c(_unclosed(document)):
+            # Unless the file has been indented, its own bytes save spelling out the values again.
+            checksum, as_stored = document.pop("checksum"), data.rpartition(b',"checksum":')[0]
+            if checksum != crc32c(as_stored) and checksum != crc32c(_unclosed(document)):
                 raise ValueError("its checksum does not match")
             return _parse(document)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -212,7 +233,18 @@ def _parse_shard(split: str, number: int, entry: Any) -> Shard:
     return Shard(records, data, _parse_checksum(entry["index"]), _parse_checksum(entry["idx"]))
 
 
-def parse_key_table(entry: Any) -> KeyTable:
+def keys_entry(parts: Sequence[KeyTable]) -> Any:
+    """Return a key table as JSON has it: an object, or a list of them if it is in parts."""
+    return parts[0].entry() if len(parts) == 1 else [part.entry() for part in parts]
+
+
+def parse_keys(entry: Any) -> tuple[KeyTable, ...]:
+    parts = entry if isinstance(entry, list) else [entry]
+    _count(len(parts), 1, _MAX_KEY_PARTS)
+    return tuple(map(_parse_key_table, parts))
+
+
+def _parse_key_table(entry: Any) -> KeyTable:
     whole, footer = _parse_checksum(entry), _parse_checksum(entry["footer"])
     _count(footer.bytes, 0, whole.bytes)
     return KeyTable(whole, footer)
@@ -225,7 +257,7 @@ def parse_commit(entry: Any) -> Commit:
     for name, kind in (("root", str), ("source", list), ("options", dict), ("warnings", list)):
         _typed(entry[name], kind)
     values["skipped"] = {split: _counts(counts) for split, counts in entry["skipped"].items()}
-    values["keys"] = parse_key_table(entry["keys"])
+    values["keys"] = parse_keys(entry["keys"])
     return Commit(**values)
 
 

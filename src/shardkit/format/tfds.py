@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardkit.format.keys import LABEL_SETS, META_PREFIX
+from shardkit.format.layout import FIVE_DIGIT_SHARDS
 from shardkit.format.manifest import Manifest
 
 INFO = "dataset_info.json"
@@ -44,6 +45,8 @@ def _info(manifest: Manifest) -> dict[str, Any]:
                 "filepathTemplate": "{SPLIT}-{SHARD_INDEX}.tfrecord",
             }
             for split, shards in manifest.splits.items()
+            # Past that, TFDS would look for six digits in the name of every shard.
+            if len(shards) <= FIVE_DIGIT_SHARDS
         ],
         "supervisedKeys": {"tuple": {"items": [{"featureKey": _IMAGE}, {"featureKey": target}]}},
     }

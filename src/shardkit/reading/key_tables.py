@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from google_crc32c import value as crc32c
+from xxhash import xxh3_64_intdigest
 
 from shardkit.errors import DamagedDataset, NotFound
 from shardkit.format.index import open_parquet
-from shardkit.format.keys import EXCLUDED
-from shardkit.format.layout import keys_name
+from shardkit.format.keys import EXCLUDED, part_of
 from shardkit.format.manifest import Commit, KeyTable
 from shardkit.reading.cache import Cache
 from shardkit.reading.manifests import checksum_of
@@ -33,16 +33,22 @@ _REQUESTS_AT_ONCE = 128
 def check_key_tables(store: Store, commits: Iterable[Commit]) -> None:
     """Check every byte before building on the tables: a page's checksum cannot tell whose it is."""
     for commit in commits:
-        name, expected = keys_name(commit.version), commit.keys.whole
-        with _naming_damage(store, name):
-            if checksum_of(store, name, expected.bytes + 1) != expected:
-                raise ValueError("it does not match its checksum")
+        for name, table in commit.key_tables.items():
+            check_key_table(store, name, table)
+
+
+def check_key_table(store: Store, name: str, table: KeyTable) -> None:
+    with _naming_damage(store, name):
+        if checksum_of(store, name, table.whole.bytes + 1) != table.whole:
+            raise ValueError("it does not match its checksum")
 
 
 def commit_keys(
     store: Store, commit: Commit, columns: Sequence[str] | None = None
 ) -> Iterator[pa.Table]:
-    return key_batches(store, keys_name(commit.version), commit.keys, columns)
+    """Yield the row groups of one part after another. Only each part is in key order."""
+    for name, table in commit.key_tables.items():
+        yield from key_batches(store, name, table, columns)
 
 
 def stored_exclusions(store: Store, commits: Sequence[Commit]) -> set[tuple[str, str]]:
@@ -64,6 +70,21 @@ def key_batches(
     with _opened(store, name, _footer(store, name, table)) as file:
         for group in range(file.num_row_groups):
             yield _row_group(file, group, columns)
+
+
+def left_out_rows(store: Store, name: str, table: KeyTable) -> Iterator[pa.Table]:
+    """Yield, in order, the key, split, reason and detail of the rows that have no shard.
+
+    The file is closed between row groups, so that hundreds can be read side by side.
+    """
+    footer = _footer(store, name, table)
+    for group in range(footer.num_row_groups):
+        with _opened(store, name, footer) as file:
+            wanted = _row_group(file, group, ["reason"])["reason"].is_valid()
+            if not pc.any(wanted).as_py():
+                continue
+            rows = _row_group(file, group, ["key", "split", "reason", "detail"]).filter(wanted)
+        yield rows
 
 
 @contextmanager
@@ -105,18 +126,20 @@ class KeyFinder:
 
     def __init__(self, store: Store, commits: Iterable[Commit], split: str) -> None:
         self._store, self._split = store, split
-        self._tables = {c.version: c.keys for c in commits if c.shards.get(split)}
-        self._footers: dict[int, tuple[Any, list[str], list[str]]] = {}
-        self._groups: Cache[tuple[int, int], tuple[Any, Any]] = Cache(_CACHE_BYTES)
+        self._commits = [(c, list(c.key_tables)) for c in commits if c.shards.get(split)]
+        self._tables = {n: table for c, _ in self._commits for n, table in c.key_tables.items()}
+        self._footers: dict[str, tuple[Any, list[str], list[str]]] = {}
+        self._groups: Cache[tuple[str, int], tuple[Any, Any]] = Cache(_CACHE_BYTES)
 
     def shard_of(self, key: str) -> int | None:
-        self._each(self._footer, [v for v in self._tables if v not in self._footers])
+        names = [parts[_part_with(key, commit)] for commit, parts in self._commits]
+        self._each(self._footer, [name for name in names if name not in self._footers])
         missing = []
-        for version in self._tables:
-            _, firsts, lasts = self._footers[version]
+        for name in names:
+            _, firsts, lasts = self._footers[name]
             for group in range(bisect_left(lasts, key), bisect_right(firsts, key)):
-                if (cached := self._groups.get((version, group))) is None:
-                    missing.append((version, group))
+                if (cached := self._groups.get((name, group))) is None:
+                    missing.append((name, group))
                 elif (shard := _search(*cached, key)) is not None:
                     return shard
         found = self._each(lambda place: _search(*self._group(*place), key), missing)
@@ -128,23 +151,25 @@ class KeyFinder:
             return list(map_ahead(read, items, threads=_REQUESTS_AT_ONCE))
         return [read(item) for item in items]
 
-    def _footer(self, version: int) -> tuple[Any, list[str], list[str]]:
-        if version not in self._footers:
-            name = keys_name(version)
-            with _opened(
-                self._store, name, _footer(self._store, name, self._tables[version])
-            ) as file:
-                bounds = [_bounds(file, group) for group in range(file.num_row_groups)]
-                firsts, lasts = [first for first, _ in bounds], [last for _, last in bounds]
-                self._footers[version] = file.metadata, firsts, lasts
-        return self._footers[version]
+    def _footer(self, name: str) -> None:
+        with _opened(self._store, name, _footer(self._store, name, self._tables[name])) as file:
+            bounds = [_bounds(file, group) for group in range(file.num_row_groups)]
+            firsts, lasts = [first for first, _ in bounds], [last for _, last in bounds]
+            self._footers[name] = file.metadata, firsts, lasts
 
-    def _group(self, version: int, group: int) -> tuple[Any, Any]:
-        with _opened(self._store, keys_name(version), self._footers[version][0]) as file:
+    def _group(self, name: str, group: int) -> tuple[Any, Any]:
+        with _opened(self._store, name, self._footers[name][0]) as file:
             rows = _row_group(file, group, ["key", "split", "shard"])
         rows = rows.filter(pc.and_(pc.equal(rows["split"], self._split), rows["shard"].is_valid()))
         columns = rows["key"].combine_chunks(), rows["shard"].combine_chunks()
-        return self._groups.add((version, group), columns, rows.nbytes)
+        return self._groups.add((name, group), columns, rows.nbytes)
+
+
+def _part_with(key: str, commit: Commit) -> int:
+    if len(commit.keys) == 1:
+        return 0
+    digest = xxh3_64_intdigest(key.encode(errors="replace"), commit.options["seed"])
+    return int(part_of(digest, len(commit.keys)))
 
 
 def _search(keys: pa.Array, shards: pa.Array, key: str) -> int | None:

@@ -21,8 +21,8 @@ WITHOUT_A_COPY = (
     "there can still be read as plain TFRecord files."
 )
 
-_SHARD = re.compile(r"[a-z][a-z0-9_]*-\d{5}\.tfrecord")
-_KEY_TABLE = re.compile(r"\d{5}\.parquet")
+_SHARD = re.compile(r"[a-z][a-z0-9_]*-\d{5,}\.tfrecord")
+_KEY_TABLE = re.compile(r"\d{5}(-\d{3})?\.parquet")
 
 
 def find_manifest(store: Store) -> Manifest | None:

@@ -181,21 +181,22 @@ def _pending_commit(
                 renumbered[task.split, first + planned[task.split]] = number
         planned[task.split] += 1
 
-    table, checksum = planned_keys(plan.id), plan.keys
+    table, checksum = planned_keys(plan.id), plan.keys[0]
     pairs = zip(plan.tasks, receipts, strict=True)
     skips = {
         (skip.key, task.split): skip for task, receipt in pairs for skip in receipt.built.skips
     }
     if skips:
         table = f"{folder_of(plan.id)}/keys-{unique()}.parquet"
-        groups = _amended(key_batches(store, planned_keys(plan.id), plan.keys), skips, renumbered)
+        groups = _amended(key_batches(store, planned_keys(plan.id), checksum), skips, renumbered)
         checksum = write_key_table(store, table, keys.schema(plan.meta), groups)
     moves.append((table, layout.keys_name(plan.version)))
 
     skipped = _skip_counts(plan, receipts)
     tables = {**(base.key_tables if base else {}), table: checksum}
     any_left_out = skipped or (base and base.commits[-1].left_out)
-    outstanding = left_out(store, tables) if any_left_out else {}
+    earlier = [commit.key_tables for commit in base.commits] if base else []
+    outstanding = left_out(store, [*earlier, {table: checksum}] if any_left_out else [])
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
     multi_label = plan.options.get("multi_label")
@@ -220,9 +221,9 @@ def _pending_commit(
         class_count=len(plan.classes),
         meta_count=len({*plan.meta, *(base.meta if base else ())}),
         shards={split: len(added) for split, added in shards.items()},
-        keys=checksum,
+        keys=(checksum,),
         skipped=skipped,
-        left_out=dict(sorted(Counter(reason for reason, _ in outstanding.values()).items())),
+        left_out=dict(sorted(Counter(image.reason for image in outstanding).items())),
         converted=dict(sorted(converted.items())),
         ignored=plan.ignored,
         known=plan.known + sum(skip.retry for skip in skips.values()),

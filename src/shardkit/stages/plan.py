@@ -163,7 +163,7 @@ def _stored_plan(
         known=selection.known,
         warnings=selection.found.warnings,
         tasks=tasks,
-        keys=key_table,
+        keys=(key_table,),
     )
 
 

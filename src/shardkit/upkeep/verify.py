@@ -12,14 +12,15 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from shardkit.commit.derived import derived_files
 from shardkit.commit.protocol import CommitProtocol
 from shardkit.commit.work_files import folder_of, folders_up_to
+from shardkit.errors import NotFound
 from shardkit.format import layout
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
-from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import find_copy, load_manifest, rollback_warning
 from shardkit.reading.shards import Shards
@@ -28,8 +29,9 @@ from shardkit.storage import WORK, Access, Store, open_store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
 from shardkit.upkeep.checks import MISSING, Problem, check_shard, file_fault, problem
+from shardkit.writing.sinks import Sink
 
-_SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5}\.(?(1)(parquet|idx)|tfrecord)")
+_SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5,}\.(?(1)(parquet|idx)|tfrecord)")
 _STALE = "stale", "does not agree with the manifest"
 _STRAY = "stray", "is not part of the dataset, but a glob for its files would take it. Move it away"
 _LATER = "stray", f"belongs to a later version than {MANIFEST} does: see the warning"
@@ -130,15 +132,26 @@ def _unfinished(state: str) -> str:
 
 def _derived_problems(store: Store, manifest: Manifest, *, exact: bool) -> list[Problem]:
     """Unless `exact`, the key tables are not read, and skipped.jsonl's lines are only counted."""
-    wanted = dict(derived_files(store, manifest)) if exact else tfds_files(manifest)
-    lines = sum(manifest.commits[-1].left_out.values())
     problems = []
-    for name in dict.fromkeys([layout.SKIPPED, *wanted]):
-        if (data := CommitProtocol(store).find(name)) is None:
-            problems.append(problem(name, MISSING))
-        elif data != wanted[name] if name in wanted else data.count(b"\n") != lines:
-            problems.append(problem(name, _STALE))
+    for name, pieces in derived_files(store, manifest).items():
+        if name == layout.SKIPPED and not exact:
+            found: object = _count_lines(store, name)
+            expected: object = sum(manifest.commits[-1].left_out.values())
+        else:
+            found, file = store.checksum(name), Sink(lambda _: None)
+            file.writelines(pieces)
+            expected = file.checksum
+        if found != expected:
+            problems.append(problem(name, MISSING if found is None else _STALE))
     return problems
+
+
+def _count_lines(store: Store, name: str) -> int | None:
+    try:
+        with store.open(name) as file:
+            return sum(block.count(b"\n") for block in iter(partial(file.read, 8 << 20), b""))
+    except NotFound:
+        return None
 
 
 def _derived_files_are_due(store: Store, manifest: Manifest) -> bool:

@@ -159,7 +159,7 @@ class _Repairer:
             yield batch
 
     def _mend_shards(self, commit: Commit, places: Sequence[Place], display: Progress) -> None:
-        keys_are_sound = layout.keys_name(commit.version) not in self._damaged
+        keys_are_sound = self._damaged.keys().isdisjoint(commit.key_tables)
         rows = rows_of(self._store, commit, places) if keys_are_sound else {}
         entries = map_ahead(
             lambda place: self._mend_shard(commit, place, rows.get(place)),
@@ -206,16 +206,19 @@ class _Repairer:
     def _mend_key_tables(self) -> None:
         damaged = set(self._damaged)
         for commit in self._manifest.commits:
-            if (name := layout.keys_name(commit.version)) not in damaged:
-                continue
-            manifest = load_manifest(self._store)  # with the indexes just recorded
-            try:
-                checksum = rebuild_keys(self._staging, manifest, self._source(commit), damaged)
-            except CannotRebuild as obstacle:
-                self._obstacles[name] = str(obstacle)
-            else:
-                self._protocol.amend(manifest.id, partial(_with_keys, commit.version, checksum))
-                damaged.remove(name)
+            for part, name in enumerate(commit.key_tables):
+                if name not in damaged:
+                    continue
+                manifest = load_manifest(self._store)  # with the indexes just recorded
+                source = self._source(commit)
+                try:
+                    checksum = rebuild_keys(self._staging, manifest, source, part, damaged)
+                except CannotRebuild as obstacle:
+                    self._obstacles[name] = str(obstacle)
+                else:
+                    change = partial(_with_keys, commit.version, part, checksum)
+                    self._protocol.amend(manifest.id, change)
+                    damaged.remove(name)
 
     def _mend_derived(self) -> None:
         names = self._damaged.keys() & {layout.SKIPPED, *tfds_files(self._manifest)}
@@ -225,11 +228,9 @@ class _Repairer:
         written = 0
         # An append that commits meanwhile may see its newer files overwritten: then write again.
         while names and (manifest := load_manifest(self._store)).version != written:
-            files = (
-                tfds_files(manifest) if keys_lost else dict(derived_files(self._store, manifest))
-            )
-            for name in sorted(names & files.keys()):
-                self._staging.install(self._staging.write([files[name]])[0], name)
+            files = derived_files(self._store, manifest)
+            for name in sorted(names - {layout.SKIPPED} if keys_lost else names):
+                self._staging.install(self._staging.write(files[name])[0], name)
             written = manifest.version
 
     def _remaining(self) -> list[Problem]:
@@ -260,6 +261,10 @@ def _with_shards(renewed: Mapping[Place, Shard], manifest: Manifest) -> Manifest
     return replace(manifest, splits=splits)
 
 
-def _with_keys(version: int, table: KeyTable, manifest: Manifest) -> Manifest:
-    commits = [replace(c, keys=table) if c.version == version else c for c in manifest.commits]
+def _with_keys(version: int, part: int, table: KeyTable, manifest: Manifest) -> Manifest:
+    commits = list(manifest.commits)
+    old = commits[version - 1].keys
+    commits[version - 1] = replace(
+        commits[version - 1], keys=(*old[:part], table, *old[part + 1 :])
+    )
     return replace(manifest, commits=commits)
