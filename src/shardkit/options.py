@@ -157,6 +157,33 @@ def _file_or_names(value: Any, _option: str) -> str | list[str]:
     return canonical(value) if isinstance(value, str | os.PathLike) else [str(v) for v in value]
 
 
+def folder_and_pattern(location: str) -> tuple[str, str]:
+    """Divide what --attach gives, such as `masks/*_mask.png`. The pattern may be empty."""
+    folder, _, name = location.rpartition("/")
+    return (folder or "/", name) if "*" in name else (location, "")
+
+
+def _attachments(value: Any, option: str) -> dict[str, str]:
+    """Take a mapping, or one or more texts such as `mask=masks` or `mask=masks,depth=maps`."""
+    if isinstance(value, Mapping):
+        pairs: list[Any] = list(value.items())
+    else:
+        texts = [value] if isinstance(value, str) else value
+        pairs = [part.split("=", 1) for text in texts for part in re.split(r",(?=\w+=)", text)]
+    if not pairs or not all(len(pair) == 2 and re.fullmatch(r"\w+", pair[0]) for pair in pairs):
+        raise UsageError(f"{option} must look like mask=FOLDER, not {value!r}.")
+    named = {name: canonical(location) for name, location in pairs}
+    if len(named) != len(pairs):
+        raise UsageError(f"{option} gives a name twice. Give each folder a name of its own.")
+    for location in named.values():
+        if location.count("*") > bool(folder_and_pattern(location)[1]):
+            raise UsageError(
+                f"{option} takes one * for the image's name, in the last part of the path, as in "
+                f"masks/*_mask.png; not {location!r}."
+            )
+    return dict(sorted(named.items()))
+
+
 def _text(value: Any, _option: str) -> str:
     return str(value)
 
@@ -222,6 +249,10 @@ class PackOptions:
     extensions: Sequence[str] | None = _option(_extensions)
     exclude: str | None = _option(_location)
 
+    attach: Mapping[str, str] | None = _option(_attachments)
+    attach_optional: bool | None = _option(_mode)
+    drawn_upright: bool | None = _option(_mode)
+
     update: str | None = _option(_location)
     keep_classes: Sequence[str] | None = _option(_names)
     renumber: bool | None = _option(_mode)
@@ -253,6 +284,8 @@ class PackOptions:
             raise UsageError("--keep-classes needs class names, as in cat,dog.")
         if self.renumber and not self.keep_classes:
             raise UsageError("--renumber goes with --keep-classes.")
+        if self.drawn_upright and self.orientation == "keep":
+            raise UsageError("Give --drawn-upright or --orientation keep, not both.")
         if self.keep_stored and not self.append:
             raise UsageError("--keep-stored goes with --append.")
 

@@ -10,13 +10,14 @@ import click
 
 import shardkit
 from shardkit.cli.common import JSON, cloud_options, grouped, show_json
-from shardkit.cli.help import Command
+from shardkit.cli.help import Command, GroupedOption
 from shardkit.cli.summaries import show_summary, show_warnings
 from shardkit.errors import UsageError
 
 SHARDS, IMAGES, LABELS = "Shards", "Images", "Labels"
 SPLITS, LISTS, RUN = "Splits", "List files", "Running"
 DATASETS = "Datasets as the source"
+ANNOTATIONS = "Boxes and masks"
 CONTAINERS = "Archives, Parquet and TFRecords"
 
 
@@ -59,6 +60,16 @@ CONTAINERS = "Archives, Parquet and TFRecords"
 @grouped(LISTS, "--encoding", "NAME", "Of the text (default UTF-8).")
 @grouped(CONTAINERS, "--archive-folders", None, "Take each archive as a folder of its name.")
 @grouped(CONTAINERS, "--image-column", "NAME", "The column or feature with the images' bytes.")
+@click.option(
+    "--attach",
+    cls=GroupedOption,
+    heading=ANNOTATIONS,
+    metavar="NAME=FOLDER",
+    multiple=True,
+    help="Store each image's side file, byte for byte.",
+)
+@grouped(ANNOTATIONS, "--attach-optional", None, "Pack images that have no side file too.")
+@grouped(ANNOTATIONS, "--drawn-upright", None, "Annotations fit the images as EXIF turns them.")
 @grouped(DATASETS, "--update", "FILE", "Change labels and meta, by key.")
 @grouped(DATASETS, "--keep-classes", "A,B", "Take only these classes.")
 @grouped(DATASETS, "--renumber", None, "Number those from 0, in that order.")
@@ -92,7 +103,7 @@ def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any)
         raise _unknown(beam_args[0], [name for p in command.params for name in p.opts])
     if len(paths) < 2:
         raise UsageError("Give SOURCE and DEST, before any flags for Beam. See --help.")
-    options = {name: value for name, value in given.items() if value not in (None, False)}
+    options = {name: value for name, value in given.items() if value not in (None, False, ())}
     summary = shardkit.pack(
         paths[:-1], paths[-1], beam_args=beam_args, wait=not no_wait, progress=True, **options
     )

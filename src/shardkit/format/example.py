@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from shardkit.format.annotation_columns import BYTES
 from shardkit.format.keys import META_PREFIX
 
 _FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"  # tags of length-delimited fields
@@ -128,22 +129,29 @@ def encode_meta(values: Mapping[str, Any], types: Mapping[str, str]) -> bytes:
             features.append(_float_features(column, items))
         elif "int" in kind or kind == "bool":
             features.append(_int_feature(META_PREFIX + column, items))
+        elif kind == BYTES:
+            features.append(_bytes_feature(META_PREFIX + column, items))
         else:
             features.append(_bytes_feature(META_PREFIX + column, [item.encode() for item in items]))
     return b"".join(features)
 
 
 def encode_meta_rows(table: Any, types: Mapping[str, str]) -> list[bytes]:
-    """Encode the `meta/` columns of an Arrow table, a row at a time."""
+    """Encode the `meta/` columns of an Arrow table, a row at a time. It has no attachments."""
     columns = [
         name.removeprefix(META_PREFIX)
         for name in table.column_names
-        if name.startswith(META_PREFIX)
+        if name.startswith(META_PREFIX) and types[name.removeprefix(META_PREFIX)] != BYTES
     ]
     if not columns:
         return [b""] * len(table)
     rows = zip(*(table[META_PREFIX + column].to_pylist() for column in columns), strict=True)
     return [encode_meta(dict(zip(columns, row, strict=True)), types) for row in rows]
+
+
+def attachment_wrapping(column: str) -> int:
+    """Return about how many bytes an attachment adds to a record, besides its own."""
+    return len(_bytes_feature(META_PREFIX + column, [bytes(1000)])) - 1000
 
 
 def decode_meta(tail: bytes, types: Mapping[str, str]) -> dict[str, Any]:
@@ -218,6 +226,8 @@ def _values(fields: list[bytes], kind: str, float_code: str) -> list[Any]:
             number, at = read_varint(packed, at)
             numbers.append(bool(number) if kind == "bool" else number - (number >> 63 << 64))
         return numbers
+    if kind == BYTES:
+        return fields
     return [json.loads(field) if kind == "json" else field.decode() for field in fields]
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardkit.format.annotation_columns import BYTES, REFERENCE
+
 ROWS_PER_GROUP = 32_768
 
 BUCKETS = 256  # the values of a hash's first byte, and so the most parts
@@ -34,6 +36,7 @@ META_TYPES = {
     "list<int>": pa.list_(pa.int64()),
     "list<float>": pa.list_(pa.float64()),
     "json": pa.large_string(),  # anything else, a list that holds nulls included, as JSON text
+    BYTES: REFERENCE,  # an attached file, of which a table says only where it is
 }
 
 _COLUMNS = [

@@ -91,6 +91,7 @@ class Manifest:
     def format_version(self) -> int:
         """The oldest format that holds this dataset, so that old releases read all they can."""
         beyond_1 = (
+            "bytes" in self.meta.values(),  # attachments
             any(len(commit.keys) > 1 for commit in self.commits),
             any(len(shards) > layout.FIVE_DIGIT_SHARDS for shards in self.splits.values()),
         )

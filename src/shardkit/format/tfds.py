@@ -15,7 +15,12 @@ FEATURES = "features.json"
 LABELS = "image.class.label.labels.txt"  # under any other name, TFDS silently numbers the classes
 
 _IMAGE, _LABEL = "image/encoded", "image/class/label"
-_DTYPES = {"string": "string", "json": "string", "int": "int64", "float": "float32", "bool": "bool"}
+_DTYPES = {
+    **dict.fromkeys(("string", "json", "bytes"), "string"),
+    "int": "int64",
+    "float": "float32",
+    "bool": "bool",
+}
 
 
 def tfds_files(manifest: Manifest) -> dict[str, bytes]:

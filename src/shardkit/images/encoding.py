@@ -14,7 +14,7 @@ from simplejpeg import encode_jpeg, encode_jpeg_yuv_planes
 from shardkit.images.jpeg_header import segment_bytes
 from shardkit.images.metadata import APP1, APP2, ICC_PREFIX, exif_with
 from shardkit.images.resample import Pixels, Plane, shrink
-from shardkit.images.verdicts import Accepted, ImageRules
+from shardkit.images.verdicts import Accepted, ImageRules, Reshaped
 
 _JFIF_END = 20
 _MAX_PROFILE_BYTES = 0xFFFF - 2 - len(ICC_PREFIX) - 2
@@ -66,7 +66,11 @@ def encode(
         data = _encode_pixels(pixels, rules.quality, subsample=resized or picture.is_420)
     segments += _profile_segment(picture.profile, channels)
     data = data[:_JFIF_END] + segments + data[_JFIF_END:]
-    return Accepted(data, width, height, channels, ", ".join(notes + steps))
+    whole = (
+        (picture.size[1], picture.size[0]) if turns and picture.orientation > 4 else picture.size
+    )
+    reshaped = Reshaped(whole, turns, whole != picture.size) if turns or resized else None
+    return Accepted(data, width, height, channels, ", ".join(notes + steps), reshaped)
 
 
 def turn(pixels: Pixels, orientation: int) -> Pixels:

@@ -48,7 +48,7 @@ def judge(data: bytes, rules: ImageRules) -> Accepted | Skipped:
                 pass  # `_judge_fully` names the fault, or mends it.
             else:
                 # This is Accepted(...) without the Python-level call that NamedTuple adds.
-                return tuple.__new__(Accepted, (data, width, height, channels, None))
+                return tuple.__new__(Accepted, (data, width, height, channels, None, None))
     try:
         return _judge_fully(data, rules)
     except Unusable as unusable:

@@ -20,7 +20,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile, JpegImagePlugin, _imaging
 
 from shardkit.images.resample import Pixels
-from shardkit.images.verdicts import ImageRules
+from shardkit.images.verdicts import DEFAULT_MAX_PIXELS, ImageRules
 
 _lock = threading.Lock()
 _undo = ExitStack()
@@ -44,6 +44,13 @@ def strict_pillow(max_pixels: int) -> Iterator[None]:
             _users -= 1
             if not _users:
                 _undo.close()
+
+
+def size_of(data: bytes) -> tuple[int, int] | None:
+    """Return the width and height in a PNG's, GIF's, BMP's or JPEG's header, or else None."""
+    with strict_pillow(DEFAULT_MAX_PIXELS), suppress(Exception):  # parsers raise every type
+        return Image.open(io.BytesIO(data), formats=["PNG", "GIF", "BMP", "JPEG"]).size
+    return None
 
 
 def _take_over() -> None:

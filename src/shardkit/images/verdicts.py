@@ -41,6 +41,14 @@ Reason = Literal[
 ]
 
 
+class Reshaped(NamedTuple):
+    """How an image's geometry was changed. It was shrunk if `size` is not the stored size."""
+
+    size: tuple[int, int]  # width and height after turning, and before shrinking
+    turned: bool
+    swapped: bool  # the turn changed its width and height
+
+
 class Accepted(NamedTuple):
     """A JPEG to store. `note` says what was changed, and is None if the bytes are the source's."""
 
@@ -49,6 +57,7 @@ class Accepted(NamedTuple):
     height: int
     channels: int
     note: str | None
+    reshaped: Reshaped | None = None
 
 
 class Skipped(NamedTuple):

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.format import example, frames
+from shardkit.format import annotation_columns, example, frames
 from shardkit.format.keys import META_PREFIX
 from shardkit.format.layout import MAX_SHARDS
 from shardkit.format.manifest import Manifest
@@ -97,6 +97,9 @@ def record_sizes(
             for meta in example.encode_meta_rows(rows, found.meta)
         )
         weights += np.fromiter(values, np.int32, len(weights))
+    for name in annotation_columns.attachments(found.meta):
+        sizes = pc.struct_field(table[META_PREFIX + name], "size")
+        weights += pc.add(sizes, example.attachment_wrapping(name)).fill_null(0).to_numpy()
     return weights
 
 

@@ -28,6 +28,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
+from shardkit.format.annotation_columns import GEOMETRY, WRONG_SIZE, attachments
 from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX, NOT_IN_SOURCE
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.options import PackOptions
@@ -280,11 +281,19 @@ class Comparison:
 
         here &= ~in_advance
         absent = self._size[rows] < 0  # that counts as gone, not as changed
+        # An image's attachments count as part of its file.
+        for name in (META_PREFIX + name for name in attachments(self._found.meta)):
+            if name in stored.column_names:
+                pair = self._found.table[name].take(rows), stored[name]
+                same_size &= _same_field("size", *pair)
+                same_version &= _same_field("version", *pair)
         # A file that was skipped as changed or missing was never read, so it cannot be the same.
         same_file = absent | same_size & ~skipped_as("changed", "missing")
         changed = ~excluded & ~(same_file & same_label)
-        # The same codecs would skip the same file again, but permissions can change unseen.
-        usable = ~same_version | (commit.codecs != self._codecs) | skipped_as("unreadable")
+        # The same codecs would skip the same file again, but permissions can change unseen,
+        # and so can the size that annotations give.
+        usable = ~same_version | (commit.codecs != self._codecs)
+        usable |= skipped_as("unreadable", WRONG_SIZE, GEOMETRY)
         # An image that crashed the decoder would crash this process, so it is not judged here.
         crashed = skipped_as("decoder_failure")
         changed |= crashed & ~same_version & ~absent
@@ -311,12 +320,19 @@ class Comparison:
             elif name not in stored.column_names:
                 now = table[name].take(rows)
                 what, differs = f"with the new {meta}", columns.flags(now.is_valid())
+            elif name.removeprefix(META_PREFIX) in attachments(self._found.meta):
+                continue  # compared with the file
             else:
                 what = f"with another value in the {meta}"
                 differs = _unequal(table[name].take(rows), stored[name])
             if differs.any():
                 what = "in another group" if name == "group" else what
                 self._other_values.setdefault(what, np.zeros(len(table), bool))[rows] |= differs
+
+
+def _same_field(name: str, now: pa.ChunkedArray, stored: pa.ChunkedArray) -> Mask:
+    one, other = (pc.struct_field(side, name).fill_null(-1).to_numpy() for side in (now, stored))
+    return np.asarray(one == other)
 
 
 def _unequal(now: pa.ChunkedArray, stored: pa.ChunkedArray) -> Mask:

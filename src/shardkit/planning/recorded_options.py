@@ -45,7 +45,7 @@ _HANDED_DOWN = ("seed", "check", "salvage", "max_image_bytes", "max_image_pixels
 _OF_SOURCE = (
     "image_root", "path_column", "label_column", "split_column", "meta_columns", "encoding",
     "extensions", "columns", "split_map", "list_columns", "loose_paths", "archive_folders",
-    "image_column",
+    "image_column", "attach", "attach_optional", "drawn_upright",
 )  # fmt: skip
 # A repack starts from its source's values, so that it keeps every record as it is.
 _OF_REPACK = ("orientation", "quality", "first_label")

@@ -29,7 +29,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.format import keys
+from shardkit.format import annotation_columns, keys
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
@@ -148,7 +148,7 @@ class Selection:
         self.classes, self._label = classes, label = classes, self._labelled(numbers)
         if options.multi_label:
             found.table = found.table.drop_columns(label_sets.NAMED)
-        others = [name for name in found.meta if name != keys.LABEL_SETS or not options.multi_label]
+        others = annotation_columns.unfollowed(found.meta, multi_label=bool(options.multi_label))
         if others and options.resize:
             found.warnings.append(stale_meta_warning(others, "resized"))
         if (found.reason < 0).any():

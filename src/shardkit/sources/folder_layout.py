@@ -265,8 +265,10 @@ def _check_wrappers(
                 )
             elif overlays:
                 way = (
-                    f"leave out {some(overlays)} with a quoted glob as SOURCE, such as "
-                    f"'FOLDER/**/{name}/**', and give --labels none"
+                    f"give FOLDER/{name} as SOURCE, and store each image's file in {overlays[0]} "
+                    f"with --attach mask=FOLDER/{overlays[0]}. Or leave out {some(overlays)} with "
+                    f"a quoted glob as SOURCE, such as 'FOLDER/**/{name}/**', and give --labels "
+                    "none"
                 )
             problem = (
                 f"The folder {name}{f' in {split}' * bool(split)} is read as a class. If it only "
@@ -280,8 +282,9 @@ def _check_wrappers(
         if 1 < len(names) < 5 and len(overlays) == 1 and _ONLY_OVERLAYS.fullmatch(overlays[0]):
             return [
                 f"The folder {overlays[0]} is read as a class. If it describes the other images, "
-                "leave it out with a quoted glob as SOURCE. If it is a class, list all classes "
-                "with --classes."
+                f"give their folder as SOURCE with --attach mask=FOLDER/{overlays[0]}, or leave it "
+                "out with a quoted glob as SOURCE. If it is a class, list all classes with "
+                "--classes."
             ]
     return []
 

@@ -34,7 +34,7 @@ from shardkit.errors import (
     ShardkitError,
     StorageError,
 )
-from shardkit.format import keys, layout
+from shardkit.format import annotation_columns, keys, layout
 from shardkit.format.manifest import Commit, Manifest, Shard
 from shardkit.planning import label_sets
 from shardkit.planning.class_checks import LABEL_COLUMNS, classes_lost_to_skips
@@ -200,7 +200,7 @@ def _pending_commit(
     converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
     warnings = list(plan.warnings)
     multi_label = plan.options.get("multi_label")
-    meta = [name for name in plan.meta if name != keys.LABEL_SETS or not multi_label]
+    meta = annotation_columns.unfollowed(plan.meta, multi_label=bool(multi_label))
     if meta and plan.kind != "dataset" and any("upright" in note for note in converted):
         warnings.append(stale_meta_warning(meta, "turned upright (see --orientation keep)"))
     if lost := sorted(plan.images.keys() - shards.keys()):

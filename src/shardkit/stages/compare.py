@@ -12,17 +12,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from numpy.typing import NDArray
 
 from shardkit import images
+from shardkit.format.annotation_columns import attachments
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.planning import recorded_options
 from shardkit.planning.candidates import Candidates, Mask
 from shardkit.planning.comparison import Comparison
 from shardkit.planning.selection import Selection
+from shardkit.reading.index import Block
 from shardkit.reading.key_tables import check_key_tables, commit_keys
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Run
 from shardkit.storage import escape_name, relative_to
+from shardkit.writing.annotating import Annotator
 from shardkit.writing.fetching import fetch_rows
 
 
@@ -69,18 +73,42 @@ def _same(run: Run, base: Manifest, found: Candidates, comparison: Comparison) -
             for row, key in zip(rows, found.table["key"].take(rows).to_pylist(), strict=True):
                 data = next(files)
                 same[row] = isinstance(data, bytes) and key in stored and _gives(data, *stored[key])
+            if attachments(found.meta):
+                rows = rows[same[rows]]
+                same[rows] = _same_attachments(
+                    run, found, rows, Shards(run.job.store, base, split), shard
+                )
     return same
+
+
+def _same_attachments(
+    run: Run, found: Candidates, rows: NDArray[np.intp], shards: Shards, shard: int
+) -> list[bool]:
+    """Compare these rows' attachments with those of their records, which are all in one shard."""
+    table, index = found.table.take(rows), shards.index(shard)
+    places = pc.index_in(table["key"], index.keys.cast(pa.large_string())).to_pylist()
+    stored = shards.read(Block(index, place, place + 1) for place in places)
+    with closing(stored), closing(_annotator(run, found).files(table)) as attached:
+        return [
+            isinstance(files, dict) and all(record.meta.get(n, f) == f for n, f in files.items())
+            for files, (record,) in zip(attached, stored, strict=True)
+        ]
+
+
+def _annotator(run: Run, found: Candidates) -> Annotator:
+    options = recorded_options.recorded(run.options)
+    return Annotator(run.source.root, run.options.access, found.meta, options)
 
 
 def _usable(run: Run, found: Candidates, comparison: Comparison) -> Mask:
     """Return the skipped images that a pack would accept now."""
     usable, rows = np.zeros(len(found), bool), comparison.maybe_usable()
     rules = recorded_options.image_rules(recorded_options.recorded(run.options))
-    files = fetch_rows(run.source.root, run.options.access, [found.table.take(rows)])
-    usable[rows] = [
-        isinstance(data, bytes) and isinstance(images.judge(data, rules), images.Accepted)
-        for data in files
-    ]
+    table = found.table.take(rows)
+    files = fetch_rows(run.source.root, run.options.access, [table])
+    verdicts = (images.judge(data, rules) if isinstance(data, bytes) else data for data in files)
+    records = _annotator(run, found).records(table, verdicts)
+    usable[rows] = [isinstance(verdict, images.Accepted) for verdict, _ in records]
     return usable
 
 

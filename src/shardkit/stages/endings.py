@@ -13,7 +13,7 @@ from shardkit.errors import (
     ShardkitError,
     TooManySkipped,
 )
-from shardkit.format import keys
+from shardkit.format import annotation_columns, keys
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.stages.job import Run
@@ -64,6 +64,8 @@ def check_limit(
     for split, reasons in skipped.items():
         faults = {reason: n for reason, n in reasons.items() if reason != keys.EXCLUDED}
         count, allowed = sum(faults.values()), options.skips_allowed(images.get(split, 0))
+        if options.max_skipped is None and faults.keys() & annotation_columns.MISFITS:
+            raise _misfits(split, faults, examples, count)
         if count > allowed:
             raise TooManySkipped(
                 f"Nothing was committed: {count:,} of the {images[split]:,} images of {split} were "
@@ -72,3 +74,18 @@ def check_limit(
                 + f"\nTo go on without them, run the same command with --max-skipped {count} or "
                 "more: nothing is written again. After mending the files, add --restart instead."
             )
+
+
+def _misfits(
+    split: str, faults: Mapping[str, int], examples: Sequence[str], count: int
+) -> TooManySkipped:
+    """These images are sound, so one of them may mean that a whole source is misread."""
+    what, way = "do not fit their annotations", "With other files or flags, add --restart."
+    if annotation_columns.NO_ATTACHMENT in faults:
+        what, way = "have no file for --attach", "To pack them without one, add --attach-optional."
+    return TooManySkipped(
+        f"Nothing was committed: images of {split} {what}. Reasons: {commonest(faults)}. For "
+        "example:"
+        + "".join(f"\n  {example}" for example in examples[:3])
+        + f"\n{way} To leave them out, run the same command with --max-skipped {count} or more."
+    )

@@ -31,6 +31,7 @@ from shardkit.planning.selection import Selection, not_in_source
 from shardkit.reading.key_tables import commit_keys, stored_exclusions
 from shardkit.reading.manifests import check_not_lost, find_manifest
 from shardkit.sources import extensions
+from shardkit.sources.annotations import annotated
 from shardkit.sources.detect import no_images
 from shardkit.sources.option_files import listed_classes, read_exclusions
 from shardkit.stages.begin import join_plan
@@ -92,6 +93,7 @@ def _select(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> Se
     """Read the source's table and the files that options name, and start the selection."""
     options, source = run.options, run.source
     inventory = source.inventory(listings, base.meta if base else {})
+    inventory = annotated(inventory, source.root, options, base.meta if base else {})
     if not len(inventory.table):
         if source.kind == "folder":  # it may be a dataset that has lost its manifest
             check_not_lost(open_store(run.job.sources[0], options.access))

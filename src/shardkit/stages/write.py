@@ -159,6 +159,7 @@ def _build(
         rules=recorded_options.image_rules(plan.options),
         classes=plan.classes,
         meta=plan.meta,
+        options=plan.options,
         tick=tick,
     )
     # A source that is not mounted must not leave receipts that say its images are gone.

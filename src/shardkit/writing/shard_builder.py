@@ -1,7 +1,8 @@
 """One shard and its two indexes, streamed from planned rows in bounded memory.
 
-Each row's bytes are fetched (`fetching.py`), judged (`images/`), and then either framed as a record
-or noted as a skip. The three steps are chained generators, so reading runs ahead of writing.
+Each row's bytes are fetched (`fetching.py`), judged (`images/`), given meta (`annotating.py`), and
+then either framed as a record or noted as a skip. The steps are chained generators, so reading runs
+ahead of writing.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from shardkit.format.manifest import Checksum, Shard
 from shardkit.images import Accepted, Skipped
 from shardkit.storage import Access, Store, Unavailable, reuse_freed_memory
 from shardkit.storage.threads import bundles, map_ahead
+from shardkit.writing.annotating import Annotator
 from shardkit.writing.fetching import fetch_rows
 from shardkit.writing.sinks import parquet_writer, sink
 
@@ -68,6 +70,7 @@ def build_shard(
     rules: images.ImageRules,
     classes: Sequence[str],
     meta: Mapping[str, str],
+    options: Mapping[str, Any],
     threads: int = 1,
     judge: Judge = images.judge,
     delegate: Delegate | None = None,
@@ -75,8 +78,9 @@ def build_shard(
 ) -> Built:
     """Write `stem` + each of SUFFIXES from planned rows, in stored order.
 
-    `root` is what the rows' paths are relative to, and `tick` is told of the images done. The
-    shard's bytes do not depend on the batching, `threads` or `delegate`.
+    `root` is what the rows' paths are relative to, `options` are as a commit records them, and
+    `tick` is told of the images done. The shard's bytes do not depend on the batching, `threads`
+    or `delegate`.
     """
     reuse_freed_memory()
     fetched: deque[pa.Table] = deque()
@@ -93,7 +97,7 @@ def build_shard(
         files = stack.enter_context(closing(fetch_rows(root, access, remembered())))
         verdicts = _verdicts(files, rules, judge, threads, delegate)
         stack.callback(verdicts.close)
-        records = _RecordWriter(write, classes, meta, tick)
+        records = _RecordWriter(write, classes, Annotator(root, access, meta, options), tick)
         # Take a verdict before its batch: only asking for it makes the fetcher fill `fetched`.
         for first in verdicts:
             if len(rows := records.add(fetched.popleft(), chain([first], verdicts))):
@@ -133,10 +137,10 @@ class _RecordWriter:
         self,
         write: Callable[[bytes], object],
         classes: Sequence[str],
-        meta: Mapping[str, str],
+        annotator: Annotator,
         tick: Callable[[int], None],
     ) -> None:
-        self._write, self._tick, self._meta = write, tick, meta
+        self._write, self._tick, self._annotator = write, tick, annotator
         self._names = [*classes, ""]  # so that label -1 has no name
         self.count = 0
         self.checksum = Checksum(0, 0)
@@ -147,14 +151,16 @@ class _RecordWriter:
         """Write a record for each planned row that is accepted. Return their part of the index."""
         keys = batch["key"].cast(pa.large_binary()).to_numpy().tolist()
         labels = batch["label"].to_numpy().tolist()
-        metas = example.encode_meta_rows(batch, self._meta)
         measured: dict[str, list[Any]] = {name: [] for name in _MEASURED}
         offset, kept = self.checksum.bytes, list[bool]()
-        judged = islice(verdicts, len(batch))
-        for run in bundles(judged, lambda verdict: len(verdict[0]), _RUN_BYTES, _RUN_IMAGES):
+        judged = self._annotator.records(batch, islice(verdicts, len(batch)))
+        for pairs in bundles(
+            judged, lambda its: len(its[0][0]) + len(its[1]), _RUN_BYTES, _RUN_IMAGES
+        ):
+            run, metas = map(list, zip(*pairs, strict=True))
             first, accepted = len(kept), [type(verdict) is Accepted for verdict in run]
             at = slice(first, first + len(run))
-            columns: list[list[Any]] = [run, keys[at], labels[at], metas[at]]
+            columns: list[list[Any]] = [run, keys[at], labels[at], metas]
             if not all(accepted):
                 self._skip(batch[at], run)
                 columns = [list(compress(column, accepted)) for column in columns]
@@ -171,7 +177,7 @@ class _RecordWriter:
         self, run: list[Any], keys: list[bytes], labels: list[int], metas: list[bytes]
     ) -> tuple[Any, ...]:
         """Write accepted images, and return a column for each of _MEASURED."""
-        jpegs, widths, heights, channels, notes = zip(*run, strict=True)
+        jpegs, widths, heights, channels, notes, _ = zip(*run, strict=True)
         names = map(self._names.__getitem__, labels)
         tails = example.tails_of(keys, widths, heights, channels, labels, names, metas)
         data, starts, crcs = frames.enclose(jpegs, tails, self.checksum.crc32c)

@@ -95,10 +95,9 @@ class ShardRepair:
         self, lost: Sequence[int], obstacles: defaultdict[str, list[str]]
     ) -> Generator[bytes | None]:
         rows, names = self._rows(lost), [*self.classes, ""]
-        metas = example.encode_meta_rows(rows, self.shards.meta_types)
-        listed = zip(lost, rows["key"].to_pylist(), rows["label"].to_pylist(), metas, strict=True)
-        with closing(self.source.verdicts(rows)) as verdicts:
-            for (row, key, label, meta), verdict in zip(listed, verdicts, strict=True):
+        listed = zip(lost, rows["key"].to_pylist(), rows["label"].to_pylist(), strict=True)
+        with closing(self.source.records(rows, self.shards.meta_types)) as records:
+            for (row, key, label), (verdict, meta) in zip(listed, records, strict=True):
                 if isinstance(verdict, images.Accepted):
                     tail = example.tail_of(key.encode(), *verdict[1:4], label, names[label], meta)
                     frame = frames.enclose([verdict.data], [tail], 0).data

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from xxhash import xxh3_128_digest
 
 from shardkit import images
-from shardkit.errors import ShardkitError
+from shardkit.errors import DamagedDataset, ShardkitError, StorageError
 from shardkit.format.keys import schema as key_schema
 from shardkit.format.manifest import Commit
 from shardkit.planning import recorded_options
@@ -22,8 +22,8 @@ from shardkit.sources import columns
 from shardkit.storage import Access, Stat, Store, open_store, unescape_name
 from shardkit.storage.threads import map_ahead
 from shardkit.upkeep.repair.staging import CannotRebuild
+from shardkit.writing.annotating import Annotator, Verdict, without_versions
 from shardkit.writing.fetching import fetch_rows
-from shardkit.writing.shard_builder import Verdict
 
 Place = tuple[str, int]
 """A split, and the number of a shard in it."""
@@ -60,6 +60,15 @@ class CommitSource:
     commit: Commit
     root: str
     access: Access
+
+    def records(self, rows: pa.Table, meta: Mapping[str, str]) -> Generator[tuple[Verdict, bytes]]:
+        """Yield each row's verdict, and its encoded meta with the attachments as they are today."""
+        annotator = Annotator(self.commit.root, self.access, meta, self.commit.options)
+        try:
+            with closing(self.verdicts(rows)) as verdicts:
+                yield from annotator.moved_to(self.root).records(without_versions(rows), verdicts)
+        except (DamagedDataset, StorageError) as error:
+            raise CannotRebuild(f"the source cannot be read: {error}".rstrip(".")) from error
 
     def verdicts(self, rows: pa.Table) -> Generator[Verdict]:
         """Yield what a pack would make of each row's file today."""
