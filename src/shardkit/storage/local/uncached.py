@@ -28,20 +28,22 @@ from shardkit.storage.threads import map_ahead
 from shardkit.storage.traffic import Traffic
 
 FAST_BYTES_A_SECOND = 700e6
-GRACE_SECONDS = 0.1  # a slow disk costs a loop about this much, and the reads then in flight
+GRACE_SECONDS = 0.5  # so that a fast disk is not given up for one slow start
 
-_THREADS = 8
+_THREADS = 4
 _MOST_BUFFERS = 10
 _BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 4096
+_OPEN_FILES = 32  # a window has as many blocks
 
 
 class UncachedReader:
     """For one loop."""
 
     def __init__(self, open_file: Opener, traffic: Traffic | None) -> None:
-        self._opened, self._traffic = lru_cache(maxsize=16)(open_file), traffic
-        self._opened_directly = lru_cache(maxsize=16)(partial(_open_directly, open_file))
+        self._traffic = traffic
+        self._opened = lru_cache(maxsize=_OPEN_FILES)(partial(_open_for_probing, open_file))
+        self._opened_directly = lru_cache(maxsize=_OPEN_FILES)(partial(_open_directly, open_file))
         self._buffers: list[mmap.mmap] = []
         self._lock = threading.Lock()
         self._refused = False
@@ -64,12 +66,12 @@ class UncachedReader:
     def read_while_fast(self, excerpts: Iterator[Excerpt], ahead: int) -> Generator[Parts]:
         """Yield the parts of the first excerpts, and leave the others in the iterator."""
 
-        def while_fast() -> Iterator[Excerpt]:
+        def while_fast() -> Iterator[tuple[Excerpt, bool]]:
             while self._is_fast() and (excerpt := next(excerpts, None)):
-                yield excerpt
+                yield excerpt, self.suits(excerpt)
 
-        # The threads only wait for the disk. If they also cut, they would queue for the GIL while
-        # the disk stood idle, and spread the images over the allocator's arenas.
+        # The threads go straight from one read to the next. If they also asked `suits` or cut, they
+        # would queue for the GIL while the disk stood idle.
         reads = map_ahead(
             self._read,
             while_fast(),
@@ -84,8 +86,9 @@ class UncachedReader:
         allowed = GRACE_SECONDS + self._bytes / FAST_BYTES_A_SECOND
         return not self._refused and self._busy_seconds <= allowed
 
-    def _read(self, excerpt: Excerpt) -> tuple[Excerpt, bytes | mmap.mmap]:
-        if self._is_fast() and self.suits(excerpt):
+    def _read(self, asked: tuple[Excerpt, bool]) -> tuple[Excerpt, bytes | mmap.mmap]:
+        excerpt, suits = asked
+        if suits and self._is_fast():
             try:
                 if buffer := self._read_directly(excerpt):
                     return excerpt, buffer
@@ -138,6 +141,14 @@ class UncachedReader:
             self._in_flight += reads
             self._bytes += finished_bytes
             self._last_change = now
+
+
+def _open_for_probing(open_file: Opener, name: str) -> OpenFile:
+    """Asking whether a page is cached starts a read of it. This keeps that read to the one page."""
+    file = open_file(name)
+    with suppress(OSError, AttributeError):
+        os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    return file
 
 
 def _open_directly(open_file: Opener, name: str) -> OpenFile:
