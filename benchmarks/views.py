@@ -26,6 +26,7 @@ from google_crc32c import value as crc32c
 
 import shardkit
 from benchmarks import measure, sets
+from benchmarks.peers.common import SHARD_BYTES
 from shardkit.format import index, keys, layout
 from shardkit.format.manifest import Checksum, KeyTable, Manifest, Shard
 from shardkit.text import format_size
@@ -45,6 +46,15 @@ def medians(ways: dict[str, Callable[[], float]]) -> dict[str, float]:
     return {name: statistics.median(results[name] for results in rounds) for name in ways}
 
 
+def halves(source: Path, folder: Path) -> dict[str, Path]:
+    """Pack a dataset as two, so that a mix of them has the same work to do as the one."""
+    packed = {name: folder / name for name in ("first", "second")}
+    train = shardkit.open_dataset(source)["train"]
+    for half, dest in zip(train.fold(0, of=2), packed.values(), strict=True):
+        shardkit.pack(half, dest, shard_size=SHARD_BYTES)
+    return packed
+
+
 def bucket(given: argparse.Namespace) -> Iterator[Row]:
     def opened(name: str = "photos") -> shardkit.Split:
         return shardkit.open_dataset(f"gs://{name}")["train"]
@@ -53,27 +63,29 @@ def bucket(given: argparse.Namespace) -> Iterator[Row]:
         split = opened(name)
         return split.select(np.random.default_rng(0).random(len(split)) < share)
 
-    def rate(make: Callable[[], shardkit.Split], records: int) -> float:
-        """Return records a second from a cold start, over an epoch or its first `records`."""
-        loader, started, count = make().loader(BATCH), time.perf_counter(), 0
-        for batch in loader:
-            if (count := count + len(batch)) >= records:
-                break
-        return count / (time.perf_counter() - started)
+    def rate(make: Callable[[], shardkit.Split]) -> float:
+        """Return records a second over a whole epoch, from a cold start."""
+        loader, started = make().loader(BATCH), time.perf_counter()
+        return sum(map(len, loader)) / (time.perf_counter() - started)
+
+    def mixed(weights: list[float] | None) -> shardkit.Split:
+        return shardkit.mix([opened("first"), opened("second")], weights)
 
     folders = {name: sets.packed(name) for name in ("photos", "thumbs")}
-    measure.warm(folders["photos"])
     with (
-        ServerProcess({**folders, "others": folders["photos"]}, latency=LATENCY) as server,
+        measure.scratch() as scratch,
+        ServerProcess(folders | halves(folders["photos"], scratch), latency=LATENCY) as server,
         patch.dict(os.environ, server.environment()),
     ):
+        measure.warm(folders["photos"])
+        measure.warm(scratch)
         views: dict[str, Callable[[], shardkit.Split]] = {
             "all": opened,
             "A 50% view of photos": partial(part, 0.5),
-            "A mix of two datasets": lambda: shardkit.mix([opened(), opened("others")]),
-            "The same, 0.7 to 0.3": lambda: shardkit.mix([opened(), opened("others")], [0.7, 0.3]),
+            "A mix of its halves, packed as two datasets": partial(mixed, None),
+            "The same, 0.7 to 0.3": partial(mixed, [0.7, 0.3]),
         }
-        rates = medians({name: partial(rate, make, len(opened())) for name, make in views.items()})
+        rates = medians({name: partial(rate, make) for name, make in views.items()})
         whole = rates.pop("all")
         for (name, found), target in zip(rates.items(), ("45%", "90%", "90%"), strict=True):
             yield name, f"{found:,.0f} records/s, {found / whole:.0%} of {whole:,.0f}", target
