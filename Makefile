@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Workers and subprocesses start faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernel test frameworks sanitize lint wheel-check conda-check lowest-check lock
+.PHONY: demo kernel test slow frameworks sanitize lint wheel-check conda-check lowest-check lock
 
 demo: .venv/runtime
 	$(BIN)/shardkit demo
@@ -18,6 +18,10 @@ kernel: .venv/runtime
 test: .venv/dev
 	-$(BIN)/python -m shardkit.loading.pixels.build
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Clusters on loopback and large inputs.
+slow: .venv/dev
+	$(BIN)/pytest -q tests/slow
 
 # The training examples and other libraries' transforms, in an environment of their own: several GB.
 frameworks: .venv-frameworks/installed
