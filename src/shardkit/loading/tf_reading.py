@@ -20,7 +20,7 @@ from shardkit.loading.hashing import derive
 from shardkit.loading.pieces import Pieces, tabulate
 from shardkit.loading.records import mean_record_bytes
 from shardkit.loading.windows import StoredRecords
-from shardkit.storage import available_cores
+from shardkit.storage import available_cores, reuse_freed_memory
 
 tf = import_extra("tensorflow", "tensorflow")
 Dataset = tf.data.Dataset
@@ -38,6 +38,7 @@ def pass_reader(
     `parse` makes columns of serialised Examples, their record numbers and the turn, and `lists`
     says whether any is ragged. A batch is such columns, and "valid".
     """
+    reuse_freed_memory()
     state, size = padded.state, padded.layout.batch_size
     tables = tabulate(stored, padded, rank)
     # Made outside the functions below, they are shared by reference and not copied into each.

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 _PROC = Path("/proc/self")
-_LARGE_BLOCK_BYTES = 16 << 20
+_LARGE_BLOCK_BYTES = 31 << 20  # glibc ignores those of 32 MiB and more
 
 
 def available_cores() -> int:
