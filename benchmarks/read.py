@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import arguments, measure, packers, sets, tables
@@ -44,6 +45,7 @@ _COLD = {
     "verify": ("peers.ours", "verify"),
     **_PLAIN,
 }
+_RAW_THREADS = {f"raw files, shuffled, {threads} threads": threads for threads in (8, 32)}
 _COLD_TARGETS = {"shuffled loader": 80, "iteration": 80, "verify": 70}
 
 
@@ -91,15 +93,17 @@ def _compare(title: str, runs: Mapping[str, Sequence[Run]], records: int) -> Non
 def cold(name: str, rounds: int, readers: Collection[str]) -> None:
     dest, size = sets.packed(name), sets.extent(name).bytes
 
-    def read(module: str, function: str, *more: object) -> Run:
-        measure.evict(dest)
-        run = measure.call(module, function, dest, *more)
+    def read(folder: Path, module: str, function: str, *more: object) -> Run:
+        measure.evict(folder)
+        run = measure.call(module, function, folder, *more)
         if run.disk_bytes < 0.95 * size:
             raise measure.Failed(f"only {format_size(run.disk_bytes)} came from the disk")
         return run
 
     title = f"Read {name}, cold"
-    entered = {work: partial(read, *how) for work, how in _COLD.items()}
+    entered = {work: partial(read, dest, *how) for work, how in _COLD.items()}
+    raw = partial(read, sets.source(name), "peers.plain_read", "shuffled_files")
+    entered |= {work: partial(raw, threads) for work, threads in _RAW_THREADS.items()}
     # In a virtual machine, the cost of filling the page cache depends on what ran just before.
     runs = measure.alternate(title, entered, rounds, shuffle=True)
     times = {work: measure.median(its) for work, its in runs.items()}
@@ -114,6 +118,8 @@ def cold(name: str, rounds: int, readers: Collection[str]) -> None:
             if work in times:
                 share = 100 * limit / times[work]
                 tables.at_least(f"{work} against the faster plain read", share, target, "%")
+        gain = min(times[work] for work in _RAW_THREADS) / times["shuffled loader"]
+        tables.at_least("shuffled loader against the faster reader of raw files", gain, 1, "x")
 
 
 def main() -> None:
