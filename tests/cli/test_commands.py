@@ -84,6 +84,8 @@ def test_help_groups_the_options_and_loads_no_heavy_library():
     result = cli("pack", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     for part in ("Examples:", "Shards", "List files", "--shard-size"):
         assert part in result.stdout
+    common = result.stdout.split("Common options:")[1].split("\n\n")[0]
+    assert "--dry-run" in common and result.stdout.index(common) < result.stdout.index("Shards:")
     assert not {"numpy", "pyarrow", "apache_beam", "PIL"} & set(result.stderr.split())
     assert cli("--version").stdout == f"shardkit {shardkit.__version__}\n"
 

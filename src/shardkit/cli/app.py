@@ -34,9 +34,10 @@ def app() -> None:
 
     \b
     Examples:
-      shardkit demo
-      shardkit pack photos shards
-      shardkit bench shards --out report
+      shardkit demo                       try it on sample images
+      shardkit pack photos shards         pack a folder of class folders
+      shardkit bench shards --out report  see how much faster it loads
+      shardkit pack --help                a command's options
     """
 
 

@@ -28,7 +28,15 @@ _EXAMPLES = 3
 def command(
     dest: str, write_exclude: str | None, json: bool, anonymous: bool, billing_project: str | None
 ) -> None:
-    """Find duplicates, leaks between splits and conflicting labels. Exits 1 on a leak."""
+    """Find duplicates, conflicting labels and leaks between splits.
+
+    A leak is an image or a group that is in two splits. The exit status is 1 if there is one.
+
+    \b
+    Examples:
+      shardkit audit shards --write-exclude drop.jsonl
+      shardkit pack shards clean --exclude drop.jsonl
+    """
     result = shardkit.audit(
         dest,
         write_exclude=write_exclude,

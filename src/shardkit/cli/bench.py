@@ -20,23 +20,33 @@ if TYPE_CHECKING:
 
 @click.command("bench", cls=Command)
 @DEST
-@click.option("--source", metavar="FOLDER", help="Where the raw files are, if they have moved.")
-@click.option("--out", metavar="FOLDER", help="Write results.json, report.md and report.html here.")
+@click.option("--source", metavar="FOLDER", help="Where the raw files are now, if they have moved.")
+@click.option("--out", metavar="FOLDER", help="Write report.html, report.md and results.json here.")
 @click.option("--seconds", default=60.0, metavar="N", help="About how long to run.")
-@click.option("--repeats", default=3, metavar="N", help="Rounds of each race; close ones get more.")
+@click.option(
+    "--repeats",
+    default=3,
+    metavar="N",
+    help="How often to repeat each comparison; close ones get more.",
+)
 @click.option(
     "--readers",
     default="python,tensorflow,torch",
     metavar="NAMES",
-    help="The readers to time, with commas.",
+    help="The frameworks to time, where installed.",
 )
 @click.option(
-    "--concurrency", metavar="N,N,...", help="Levels to try on raw files, such as 1,8,64."
+    "--concurrency",
+    metavar="N,N,...",
+    help="Numbers of threads or workers to try on the raw files.",
 )
 @click.option(
-    "--consume", type=float, metavar="RATE", help="Images/s that one accelerator takes, for advice."
+    "--consume",
+    type=float,
+    metavar="RATE",
+    help="Images a second that your GPU trains on, to estimate its idle time.",
 )
-@click.option("--image-size", default=224, metavar="N", help="The side of the decoded images.")
+@click.option("--image-size", default=224, metavar="N", help="Decode to N by N pixels.")
 @JSON
 @cloud_options
 def command(
@@ -53,7 +63,15 @@ def command(
     anonymous: bool,
     billing_project: str | None,
 ) -> None:
-    """Measure how much faster shards feed training than the raw files do."""
+    """Measure how much faster shards feed training than raw files.
+
+    It loads the same images from DATASET and from the files that it was packed from, and
+    changes neither. Run it on the machine that will train, while that is idle.
+
+    \b
+    Example:
+      shardkit bench shards --out report
+    """
     from shardkit.bench.run import benchmark
 
     result = benchmark(

@@ -24,8 +24,8 @@ def argument(name: str, *, help: str, **settings: Any) -> Callable[[Any], Any]:
     return click.argument(name, **settings)
 
 
-DEST = argument("dest", help="The dataset: a folder or gs://bucket/prefix.")
-JSON = click.option("--json", is_flag=True, help="Print one JSON document on stdout.")
+DEST = argument("dest", metavar="DATASET", help="The folder or gs://bucket/prefix with the shards.")
+JSON = click.option("--json", is_flag=True, help="Print the result as JSON.")
 
 
 def grouped(heading: str, flag: str, metavar: str | None, text: str) -> Decorator:

@@ -33,7 +33,10 @@ _LONGEST_SIDE = 256
 )
 @JSON
 def command(folder: str, json: bool) -> None:
-    """Make sample JPEGs, pack them with Beam, verify the shards and time them."""
+    """Try shardkit on sample images.
+
+    It draws 8,000 JPEGs, packs them with Beam, verifies the shards and times them.
+    """
     from shardkit.format.layout import MANIFEST
     from shardkit.storage import canonical, is_remote
 

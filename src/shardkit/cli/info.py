@@ -17,7 +17,7 @@ from shardkit.text import commonest, counted, format_size, some
 @JSON
 @cloud_options
 def command(dest: str, json: bool, anonymous: bool, billing_project: str | None) -> None:
-    """Show splits, counts, shard balance, classes and what was left out."""
+    """Show a dataset's splits and classes, and what was left out."""
     facts = shardkit.info(dest, anonymous=anonymous, billing_project=billing_project)
     if json:
         return show_json(facts)

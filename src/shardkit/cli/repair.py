@@ -13,9 +13,9 @@ from shardkit.text import counted
 @click.command("repair", cls=Command)
 @DEST
 @click.option(
-    "--source", metavar="DIR", help="The folder that keys are relative to, if it has moved."
+    "--source", metavar="FOLDER", help="Where the packed files are now, if they have moved."
 )
-@click.option("--quick", is_flag=True, help="Look for damage as verify --quick does.")
+@click.option("--quick", is_flag=True, help="Check only names, sizes and indexes, not the images.")
 @JSON
 @cloud_options
 def command(
@@ -26,7 +26,11 @@ def command(
     anonymous: bool,
     billing_project: str | None,
 ) -> None:
-    """Rebuild damaged shards and indexes. Exits 1 if damage remains."""
+    """Rebuild a dataset's missing or damaged files.
+
+    Damaged images are read again from the files that were packed. The exit status is 1 if damage
+    remains.
+    """
     result = shardkit.repair(
         dest,
         source=source,

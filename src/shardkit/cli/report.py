@@ -15,7 +15,10 @@ from shardkit.cli.help import Command
 @JSON
 @cloud_options
 def command(dest: str, out: str, json: bool, anonymous: bool, billing_project: str | None) -> None:
-    """Write one HTML page on the dataset: pictures, classes, shards and the audit."""
+    """Write an HTML page that shows what is in a dataset.
+
+    It has sample images, class counts, image and shard sizes, and the findings of `shardkit audit`.
+    """
     path = shardkit.report(
         dest, out, anonymous=anonymous, billing_project=billing_project, progress=True
     )

@@ -16,9 +16,16 @@ from shardkit.text import counted, some
 @click.command("unpack", cls=Command)
 @DEST
 @argument("folder", help="Where to write the files.")
-@click.option("--key", multiple=True, metavar="KEY", help="Only this record. Repeat it for more.")
+@click.option(
+    "--key", multiple=True, metavar="KEY", help="Only the image with this path. Repeat it for more."
+)
 @click.option("--split", metavar="NAME", help="Only this split.")
-@click.option("--list", "list_file", metavar="FILE.jsonl", help="List labels, splits and meta too.")
+@click.option(
+    "--list",
+    "list_file",
+    metavar="FILE.jsonl",
+    help="Write each image's label, split and meta here.",
+)
 @JSON
 @cloud_options
 def command(
@@ -31,7 +38,15 @@ def command(
     anonymous: bool,
     billing_project: str | None,
 ) -> None:
-    """Write records back as files, never over existing ones."""
+    """Write a dataset's images back as files.
+
+    No existing file is replaced.
+
+    \b
+    Examples:
+      shardkit unpack shards files --list files.jsonl
+      shardkit unpack shards files --key cat/7.jpg
+    """
     result = shardkit.unpack(
         dest,
         folder,

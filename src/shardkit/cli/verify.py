@@ -14,13 +14,17 @@ from shardkit.text import counted, format_size
 
 @click.command("verify", cls=Command)
 @DEST
-@click.option("--quick", is_flag=True, help="Check names, sizes and indexes; read no shard.")
+@click.option("--quick", is_flag=True, help="Check only names, sizes and indexes, not the images.")
 @JSON
 @cloud_options
 def command(
     dest: str, quick: bool, json: bool, anonymous: bool, billing_project: str | None
 ) -> None:
-    """Check every file against the manifest. Exits 1 on damage."""
+    """Check that no file of a dataset is missing or damaged.
+
+    It reads every byte and writes nothing. The exit status is 1 if it finds damage, which
+    `shardkit repair` can mend.
+    """
     result = shardkit.verify(
         dest, quick=quick, anonymous=anonymous, billing_project=billing_project, progress=True
     )
