@@ -93,17 +93,17 @@ def test_what_was_staged_runs_in_an_empty_environment(service, gcs, reference, t
     assert shards == snapshot(Path(reference.dest), "*.tfrecord")
 
 
-def test_the_graph_asks_for_memory_to_plan_and_names_no_image(service):
+def test_the_graph_asks_for_no_large_machine_and_names_no_image(service):
     submit(service, wait=False)
     [data] = service.staged("pipeline.pb").values()
     parts = beam_runner_api_pb2.Pipeline.FromString(data).components
     hints = {
         step.unique_name: parts.environments[step.environment_id].resource_hints
         for step in parts.transforms.values()
-        if step.unique_name in ("Plan", "WriteShard")
+        if step.environment_id
     }
-    assert int(hints["Plan"]["beam:resources:min_ram_bytes:v1"]) >= 22 * 10**9
-    assert not hints["WriteShard"]
+    assert {"Plan", "PlanPart1", "WriteShard"} <= hints.keys()
+    assert not any(hints.values())
     assert b"broken.jpg" not in data
     assert len(json.dumps(service.jobs)) < 100_000
 

@@ -15,6 +15,7 @@ import shardkit
 from shardkit.beam import PackImages, PackRows
 from shardkit.engines.beam import steps, transforms
 from shardkit.stages.job import Job
+from shardkit.stages.shelf import Shelf
 from tests.beam.alike import OPTIONS, assert_alike, temporary
 from tests.support.sources import class_names, snapshot
 
@@ -70,7 +71,7 @@ def test_a_dry_run_leaves_no_file(photos, dest):
 
 
 def test_listings_may_be_stored_in_many_files(photos, dest, reference, monkeypatch):
-    monkeypatch.setattr(steps, "_ROWS_PER_FILE", 2)
+    monkeypatch.setattr(Shelf, "piece_rows", 2)
     [summary], _ = run(lambda pipeline: pipeline | PackImages(photos, dest, **OPTIONS))
     assert_alike(summary, reference)
 

@@ -5,10 +5,11 @@
     manifest-copy.json         for `repair`, should manifest.json be lost
     <plan>/                    the plan's work, deleted once it is published or aborted:
       plan.json                  a Plan
-      keys.parquet, parts/       its rows: as a key table, and divided among its tasks
+      keys*.parquet, parts/      its rows: as a key table, and divided among its tasks
       attempts/                  shards and indexes, under a new name for each try of a task
       receipts/000007.json       a Receipt: which attempt won task 7
       outcome-<random>.json      a PendingCommit
+    <version>-<job>/           a run's shelf, while it plans: see stages/shelf.py
 
 Unfinished work outlives an upgrade, so a new field in any of these needs a default.
 """
@@ -18,7 +19,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardkit.format.manifest import (
@@ -106,15 +107,29 @@ def new_pending_name() -> str:
     return f"outcome-{unique()}.json"
 
 
+class RowGroups(NamedTuple):
+    """Where some rows of a task lie."""
+
+    file: str  # in the plan's folder
+    first: int
+    end: int
+
+
 class Task(NamedTuple):
     """One shard to write."""
 
     split: str
     records: int
     bytes: int  # estimated
-    part: int  # the file that holds its rows
-    first_group: int  # and the row groups in it
-    groups: int
+    rows: list[RowGroups]  # from one part of the source, or from several in turn
+
+    @classmethod
+    def decode(cls, entry: list[Any]) -> Task:
+        split, records, size, *rows = entry
+        if len(rows) == 3:  # as release 1.0 wrote it
+            file, first, groups = rows
+            rows = [[(f"parts/{file:05d}.parquet", first, first + groups)]]
+        return cls(split, records, size, [RowGroups(*groups) for groups in rows[0]])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +157,13 @@ class Plan:
     warnings: list[str]
     tasks: list[Task]
     keys: tuple[KeyTable, ...]  # the planned key table, which is final if no task skips an image
+    key_files: list[str] = field(default_factory=lambda: ["keys.parquet"])  # one for each part
+
+    @property
+    def key_tables(self) -> dict[str, KeyTable]:
+        """The parts of the planned key table, by their names in the store."""
+        names = (f"{folder_of(self.id)}/{file}" for file in self.key_files)
+        return dict(zip(names, self.keys, strict=True))
 
     def encode(self) -> bytes:
         return json.dumps({**vars(self), "keys": keys_entry(self.keys)}).encode()
@@ -149,7 +171,7 @@ class Plan:
     @classmethod
     def decode(cls, data: bytes) -> Plan:
         values = json.loads(data)
-        values["tasks"] = [Task(*task) for task in values["tasks"]]
+        values["tasks"] = list(map(Task.decode, values["tasks"]))
         values["keys"] = parse_keys(values["keys"])
         return cls(**values)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 from shardkit.errors import UsageError
 from shardkit.format import annotation_columns, example, frames
 from shardkit.format.keys import META_PREFIX
-from shardkit.format.layout import MAX_SHARDS
+from shardkit.format.layout import FIVE_DIGIT_SHARDS, MAX_SHARDS
 from shardkit.format.manifest import Manifest
 from shardkit.planning.candidates import Candidates
 from shardkit.sources import columns
 from shardkit.text import some
 
 DEFAULT_SHARD_BYTES = 128_000_000
-_LARGEST_DEFAULT = 1_000_000_000
+_LARGEST_DEFAULT = 1_000_000_000  # unless a split would then need six digits
 _SHARDS_WANTED = 9_999  # the default size grows to keep a split within this
 _BYTES_PER_RESIZED_PIXEL = 0.45  # photos at quality 95
 
@@ -36,31 +36,39 @@ _PATIENCE = 24  # rounds of swaps without a gain, before giving up
 Numbers = NDArray[np.int64]
 
 
-class PlannedShard(NamedTuple):
-    split: str
-    number: int
-    rows: NDArray[np.int32]  # of the candidates, in stored order
-    bytes: int  # estimated
-
-
-def plan_shards(
-    found: Candidates, weights: Numbers, options: Mapping[str, Any], base: Manifest | None
-) -> list[PlannedShard]:
-    """Deal the candidates that are not left out into new shards, numbered on from `base`'s."""
+def shard_numbers(
+    totals: Mapping[str, tuple[int, int]],
+    splits: Sequence[str],
+    options: Mapping[str, Any],
+    base: Manifest | None,
+    warnings: list[str],
+) -> dict[str, range]:
+    """Return the new shards, numbered on from `base`'s, for each split's records and bytes."""
     wanted = options.get("num_shards")
-    if isinstance(wanted, Mapping) and not base and (unknown := set(wanted) - set(found.splits)):
+    if isinstance(wanted, Mapping) and not base and (unknown := set(wanted) - set(splits)):
         raise UsageError(
-            f"--num-shards names {some(sorted(unknown))}, but the splits are "
-            f"{some(found.splits, 9)}."
+            f"--num-shards names {some(sorted(unknown))}, but the splits are {some(splits, 9)}."
         )
-    order = shuffled(columns.hashes(found.table["key"], options["seed"]))
-    live = np.where(found.reason < 0, found.split, -1)[order]
-    shards = []
-    for code, split in enumerate(found.splits):
-        if len(rows := order[live == code]):
-            first = len(base.splits.get(split, ())) if base else 0
-            shards += _shards_of(split, first, rows, weights, options, found.warnings)
-    return shards
+    numbers = {}
+    for split, (records, total_bytes) in totals.items():
+        first = len(base.splits.get(split, ())) if base else 0
+        count = shard_count(split, total_bytes, records, options)
+        if first + count > MAX_SHARDS:
+            raise UsageError(
+                f"{split} would have {first + count:,} shards, and the limit is {MAX_SHARDS:,}. "
+                "Use a larger --shard-size."
+            )
+        if first <= FIVE_DIGIT_SHARDS < first + count:
+            warnings.append(
+                f"{split} gets more than {FIVE_DIGIT_SHARDS:,} shards, so TensorFlow Datasets "
+                "cannot read it. A larger --shard-size avoids that."
+            )
+        if count % options.get("multiple_of", 1):
+            warnings.append(
+                f"{split} has too few records for --multiple-of: it gets {count:,} shards."
+            )
+        numbers[split] = range(first, first + count)
+    return numbers
 
 
 def shuffled(digests: NDArray[np.uint64]) -> NDArray[np.int32]:
@@ -103,27 +111,6 @@ def record_sizes(
     return weights
 
 
-def _shards_of(
-    split: str,
-    first: int,
-    rows: NDArray[np.int32],
-    weights: Numbers,
-    options: Mapping[str, Any],
-    warnings: list[str],
-) -> list[PlannedShard]:
-    count = shard_count(split, int(weights[rows].sum()), len(rows), options)
-    if first + count > MAX_SHARDS:
-        raise UsageError(
-            f"{split} would have {first + count:,} shards, and the limit is {MAX_SHARDS:,}. Use a "
-            "larger --shard-size."
-        )
-    if count % options.get("multiple_of", 1):
-        warnings.append(f"{split} has too few records for --multiple-of: it gets {count:,} shards.")
-    shard = deal(weights[rows], count)
-    groups = np.split(rows[np.argsort(shard, kind="stable")], np.cumsum(np.bincount(shard))[:-1])
-    return [PlannedShard(split, first + n, g, int(weights[g].sum())) for n, g in enumerate(groups)]
-
-
 def shard_count(split: str, total_bytes: int, records: int, options: Mapping[str, Any]) -> int:
     """Return the count nearest to what the options ask for, and never above `records`."""
     wanted = options.get("num_shards")
@@ -135,6 +122,7 @@ def shard_count(split: str, total_bytes: int, records: int, options: Mapping[str
         if "shard_size" not in options:
             cap = max(_SHARDS_WANTED // multiple, 1) * multiple
             wanted = max(min(wanted, cap), total_bytes / _LARGEST_DEFAULT)
+            wanted = min(wanted, FIVE_DIGIT_SHARDS // multiple * multiple)
     count = max(1, round(wanted / multiple)) * multiple
     return int(count if count <= records else records // multiple * multiple or records)
 
@@ -156,7 +144,7 @@ def deal(weights: Numbers, shards: int) -> NDArray[np.int32]:
             break
         before = np.ptp(totals)
         for heavy, light in _pairs(totals, slack, idle):
-            if swap := _best_swap(held[heavy], held[light], int(totals[heavy] - totals[light])):
+            if swap := best_swap(held[heavy], held[light], int(totals[heavy] - totals[light])):
                 one, other = starts[heavy] + swap[0], starts[light] + swap[1]
                 totals[heavy] -= weights[one] - weights[other]
                 totals[light] += weights[one] - weights[other]
@@ -181,7 +169,7 @@ def _pairs(totals: Numbers, slack: float, idle: int) -> list[tuple[int, int]]:
     return list(zip(heavy[apart].tolist(), light[apart].tolist(), strict=True))
 
 
-def _best_swap(heavy: Numbers, light: Numbers, gap: int) -> tuple[int, int] | None:
+def best_swap(heavy: Numbers, light: Numbers, gap: int) -> tuple[int, int] | None:
     """Return the two items whose exchange comes nearest to closing `gap`, if any narrows it."""
     largest, smallest = int(heavy.argmax()), int(light.argmin())
     if 0 < 2 * (heavy[largest] - light[smallest]) <= gap:

@@ -21,11 +21,16 @@ from shardkit.format.index import MAX_GROUP_BYTES
 from shardkit.format.keys import ANY_SPLIT, META_PREFIX
 from shardkit.images import DEFAULT_MAX_BYTES
 from shardkit.options import PackOptions
+from shardkit.planning.recorded_options import recorded
+from shardkit.planning.tally import Keys
 from shardkit.sources import columns
 from shardkit.sources.base import TRAINING, Inventory
 from shardkit.text import counted, format_size, some
 
 Mask = NDArray[np.bool_]
+
+ORDER = "order"  # the column of the keys' seeded hashes, which give the shuffle and the parts
+COUNT = "count"  # how many images a row stands for, where that is not one: see witnesses.py
 
 # Never change it: an image must keep its split across releases. It is no likely --seed, because the
 # same seed would tie an image's place in the shuffle to its split.
@@ -55,6 +60,15 @@ class Candidates:
 
     def keys(self, rows: Mask, limit: int = 4) -> list[str]:
         return list(self.table["key"].take(np.flatnonzero(rows)[:limit]).to_pylist())
+
+    def counts(self) -> NDArray[np.int64]:
+        """Return how many images each row stands for."""
+        if COUNT not in self.table.column_names:
+            return np.broadcast_to(np.int64(1), len(self))
+        return np.asarray(self.table[COUNT].fill_null(1).to_numpy())
+
+    def few(self, rows: Mask) -> Keys:
+        return Keys(int(self.counts()[rows].sum()), tuple(self.keys(rows)))
 
     def leave_out(self, rows: Mask, reason: str, detail: str) -> None:
         if reason not in self.reasons:
@@ -102,15 +116,14 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
 
     unsorted = dict(zip(table.column_names, table.columns, strict=True))
     del table
-    unsorted["key"] = _whole(unsorted["key"])
+    unsorted["key"] = in_one_piece(unsorted["key"])
     order = _key_order(unsorted["key"], named["split"][0])
-    ordered = {name: _whole(unsorted.pop(name)).take(order) for name in list(unsorted)}
+    ordered = {name: in_one_piece(unsorted.pop(name)).take(order) for name in list(unsorted)}
     (split, splits), (label, labels), (reason, reasons) = (
         (numbers[order], names) for numbers, names in named.values()
     )
-    found = Candidates(
-        pa.table(ordered), split, splits, label, labels, reason, reasons, inventory.meta
-    )
+    table = with_order(pa.table(ordered), options)
+    found = Candidates(table, split, splits, label, labels, reason, reasons, inventory.meta)
     found.warnings = list(inventory.warnings)
     _refuse_repeated_keys(found)
     _leave_out_unplaced(found, options)
@@ -122,6 +135,13 @@ def candidates_of(inventory: Inventory, options: PackOptions) -> Candidates:
         f"the file is over {format_size(limit)}; raise --max-image-bytes to pack it",
     )
     return found
+
+
+def with_order(table: pa.Table, options: PackOptions) -> pa.Table:
+    if ORDER in table.column_names:
+        return table
+    digests = columns.hashes(table["key"], recorded(options)["seed"])
+    return table.append_column(ORDER, pa.array(digests))
 
 
 def named_rows(
@@ -138,7 +158,7 @@ def named_rows(
     return hit, unused
 
 
-def _whole(column: Any) -> pa.Array:
+def in_one_piece(column: Any) -> pa.Array:
     """Return a column in one piece, and give the memory of earlier copies back to the system."""
     if isinstance(column, pa.ChunkedArray):
         column = column.unify_dictionaries()
@@ -229,7 +249,7 @@ def _leave_out_unplaced(found: Candidates, options: PackOptions) -> None:
         found.split[loose] = next((n for n, s in enumerate(found.splits) if s in TRAINING), 0)
         found.leave_out(loose, "no_split", "it is in none of the source's splits")
         found.warnings.append(
-            f"Skipped {counted(int(loose.sum()), 'image')} outside the splits "
+            f"Skipped {counted(found.few(loose).count, 'image')} outside the splits "
             f"{some(found.splits)}: {some(found.keys(loose))}."
         )
 
@@ -247,6 +267,6 @@ def _leave_out_unlabelled(found: Candidates, options: PackOptions) -> None:
         why = "--label-pattern finds no label" if options.label_pattern else "not in a class folder"
         found.leave_out(loose, "no_label", why)
         found.warnings.append(
-            f"Skipped {counted(int(loose.sum()), 'image')} without a label beside labelled ones "
-            f"({why}): {some(found.keys(loose))}."
+            f"Skipped {counted(found.few(loose).count, 'image')} without a label beside labelled "
+            f"ones ({why}): {some(found.keys(loose))}."
         )

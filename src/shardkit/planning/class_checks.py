@@ -39,7 +39,7 @@ def check_numbering(
 ) -> None:
     """Refuse a first pack in which one or two names would change the labels of the integers."""
     label = np.where(found.left_out_as(EXCLUDED), -1, label)
-    images = np.bincount(label + 1, minlength=1)[1:]
+    images = np.bincount(label + 1, found.counts(), minlength=1)[1:]
     used = np.flatnonzero(images).tolist()
     numbers = [n for n in used if INTEGER.fullmatch(classes[n])]
     others = [n for n in used if not INTEGER.fullmatch(classes[n])]

@@ -12,7 +12,8 @@ themselves, and the caller reads those and hands the answers back:
         usable=...,  # which of `comparison.maybe_usable()` would be accepted now
     )
 
-Then `require_same` refuses any difference, or `choose_for_append` picks the images to add.
+Its `differences` are counts and a few keys, which add up over the parts of a source. From their
+sum, `require_same` refuses any difference, and `check_append` those that an append cannot take.
 """
 
 from __future__ import annotations
@@ -33,8 +34,9 @@ from shardkit.format.keys import ANY_SPLIT, EXCLUDED, META_PREFIX, NOT_IN_SOURCE
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.options import PackOptions
 from shardkit.planning import label_sets
-from shardkit.planning.candidates import Candidates, Mask
+from shardkit.planning.candidates import Candidates, Mask, in_one_piece
 from shardkit.planning.class_checks import BySplit, gather_labels
+from shardkit.planning.tally import Keys
 from shardkit.sources import columns
 from shardkit.sources.base import Source
 from shardkit.text import counted, some
@@ -45,8 +47,23 @@ NEW, PACKED, SKIPPED, KEPT_OUT = range(4)
 # A copy or a `touch` changes versions and not content. Up to this many are read to find out.
 MAX_COMPARED = 200_000
 
+# The differences. The first six end a sentence such as "3 new", as those in other values do.
+_NEW, _CHANGED, _GONE = "new", "changed", "gone"
+_USABLE = "skipped before and usable now"
+_TO_DROP = "stored, but named by --exclude"
+_STILL_EXCLUDED = "excluded, but not by this --exclude"
+_UNCOMPARED, _APPENDABLE, NEWLY_EXCLUDED = "uncompared", "appendable", "newly excluded"
+
+Differences = Mapping[str, Keys]
+
+_MAX_GONE = 1_000_000  # keys held at once, to count one that two commits name only once
+
 _COLUMNS = ["key", "split", "label", "shard", "size", "version", "reason", "detail", "group"]
-_NO_KEYS = pa.schema([("split", pa.string()), ("key", pa.large_string())]).empty_table()
+
+
+def wanted_columns(base: Manifest) -> list[str]:
+    """Return what `Comparison.add` needs of a key table."""
+    return _COLUMNS + [META_PREFIX + name for name in base.meta]
 
 
 class Comparison:
@@ -64,9 +81,8 @@ class Comparison:
         """`labels` are the candidates' label numbers, and `codecs` this run's versions."""
         self._found, self._labels, self._base = found, labels, base
         self._source, self._options, self._codecs = source, options, codecs
-        self._keys = found.table["key"].chunk(0)
+        self._keys = in_one_piece(found.table["key"])
         self._size, self._version = (found.table[n].to_numpy() for n in ("size", "version"))
-        self.columns = _COLUMNS + [META_PREFIX + name for name in base.meta]  # for `add`
         self.stored_labels: BySplit = {}
 
         def unset() -> Mask:
@@ -84,7 +100,7 @@ class Comparison:
         self._named_now = found.left_out_as(EXCLUDED)
         self._other_values: dict[str, Mask] = {}  # in a group or meta column, by a description
         self._gone: list[pa.Table] = []
-        self._caveat = ""
+        self._gone_count, self._uncompared = Keys(), 0
 
     def add(self, commit: Commit, stored: pa.Table, *, same_source: bool) -> None:
         """Take a batch of a key table. The keys of the `same_source` must all still be there."""
@@ -96,7 +112,10 @@ class Comparison:
             if same_source and not self._options.append:
                 missing = part["size"].to_numpy() >= 0
                 missing[at[present]] = False
-                self._gone.append(part.filter(missing).select(["split", "key"]))
+                if missing.any():
+                    self._gone.append(part.filter(missing).select(["split", "key"]))
+        if sum(map(len, self._gone)) > _MAX_GONE:
+            self._count_gone()
 
     def add_renamed(self, stored: pa.Table) -> None:
         """Take a batch that was packed under another image root, with its keys as they are now."""
@@ -136,10 +155,7 @@ class Comparison:
         """Take the answers, and leave out the candidates that an earlier --exclude named."""
         touched = self._touched & ~self._changed
         if touched.sum() > MAX_COMPARED:
-            self._caveat = (
-                f" Of these, {touched.sum():,} may only have been copied or touched: past "
-                f"{MAX_COMPARED:,} such files, contents are not compared."
-            )
+            self._uncompared = int(touched.sum())
         moved = (self._moved | same) & self._is_new()
         state = self._state = np.where(self._state == NEW, self._state_by_old_key, self._state)
         state[moved] = PACKED
@@ -149,82 +165,39 @@ class Comparison:
         if self._excluded_before.any():
             self._found.leave_out(self._excluded_before, EXCLUDED, "named by an earlier --exclude")
 
-    def require_same(self, dest: str, lacking_classes: Sequence[str]) -> None:
-        """Raise unless packing the source would give what the dataset holds."""
-        found, exclude = self._found, self._options.exclude
-        kept_out = (self._state == KEPT_OUT) | self._excluded_before
-        to_drop = (self._state == PACKED) & self._named_now
+    def differences(self) -> dict[str, Keys]:
+        found, state = self._found, self._state
+        kept_out = (state == KEPT_OUT) | self._excluded_before
+        to_drop = (state == PACKED) & self._named_now
         changed = self._changed & ~to_drop
-        new = (self._state == NEW) & ~found.left_out_as(EXCLUDED)
-        gone = pa.concat_tables([_NO_KEYS, *self._gone])
-        gone = gone.group_by(["split", "key"], use_threads=False).aggregate([]).sort_by("key")
-
-        parts = self._describe({"new": new, "changed": changed})
-        if len(gone):
-            parts.append(f"{len(gone):,} gone ({some(gone['key'][:4].to_pylist())})")
-        parts += self._describe(
-            {
-                "skipped before and usable now": self._usable,
-                "stored, but named by --exclude": to_drop,
-                "excluded, but not by this --exclude": kept_out & ~self._named_now & bool(exclude),
-                **{what: rows & ~changed for what, rows in self._other_values.items()},
-            }
-        )
-        if lacking_classes:
-            classes = counted(len(lacking_classes), "class", "classes")
-            parts.append(f"{classes} that it lacks ({some(lacking_classes)})")
-        if not parts:
-            return
-        way = "Pack into a new folder: --append adds images, but never changes a stored one."
-        if (new | self._usable | changed & (self._state == SKIPPED)).any():
-            way = "Add images with --append, or pack into a new folder."
-        if to_drop.any():
-            command = shlex.join(["shardkit", "pack", dest, "NEW", "--exclude", str(exclude)])
-            way += f" To drop images without reading the source, run `{command}`."
-        raise ShardkitError(
-            f"{dest} holds a finished dataset, and the source differs from it: "
-            f"{'; '.join(parts)}.{self._caveat} Nothing was changed. {way}"
-        )
+        if self._options.append:  # it tries a skipped image again, whatever has changed
+            changed &= state == PACKED
+        new = (state == NEW) & ~found.left_out_as(EXCLUDED)
+        rows = {
+            _NEW: new,
+            _CHANGED: changed,
+            _USABLE: self._usable,
+            _TO_DROP: to_drop,
+            _STILL_EXCLUDED: kept_out & ~self._named_now & bool(self._options.exclude),
+            _APPENDABLE: new | self._usable | changed & (state == SKIPPED),
+            NEWLY_EXCLUDED: self._named_now & ~kept_out,
+            **{what: rows & ~changed for what, rows in self._other_values.items()},
+        }
+        self._count_gone()
+        counts = {_GONE: self._gone_count, _UNCOMPARED: Keys(self._uncompared)}
+        return {what: found.few(its) for what, its in rows.items()} | counts
 
     def choose_for_append(self) -> tuple[Mask, Mask]:
         """Return the candidates that the commit should hold, and those that it tries again."""
-        found, packed = self._found, self._state == PACKED
-        if (late := packed & self._named_now).any():
-            found.warnings.append(
-                f"--exclude cannot remove records that are stored already: {some(found.keys(late))}"
-                ". To drop them, pack this dataset into a new one with --exclude."
-            )
-        if (clash := packed & self._changed & ~late).any():
-            what = (
-                f"{counted(int(clash.sum()), 'key')} in the dataset now stand for another file, "
-                f"label or split: {some(found.keys(clash))}.{self._caveat}"
-            )
-            if not self._options.keep_stored:
-                raise ShardkitError(
-                    f"Nothing was appended. {what} If these are different images, give an "
-                    "--image-root further up, so that their keys differ. To keep the stored "
-                    "records and add only new keys, use --keep-stored."
-                )
-            found.warnings.append(f"{what} The stored records were kept.")
-        if parts := self._describe({w: rows & ~clash for w, rows in self._other_values.items()}):
-            found.warnings.append(
-                "Stored records keep their meta and groups, though the source has "
-                f"{'; '.join(parts)}. To take these, pack into a new folder."
-            )
-        retry = (self._state == SKIPPED) & (found.reason < 0)
-        newly_excluded = (self._state == SKIPPED) & found.left_out_as(EXCLUDED)
+        retry = (self._state == SKIPPED) & (self._found.reason < 0)
+        newly_excluded = (self._state == SKIPPED) & self._found.left_out_as(EXCLUDED)
         return retry | newly_excluded | (self._state == NEW), retry
 
-    def has_new_exclusions(self) -> bool:
-        """Tell whether --exclude names an image of the source that no earlier one named."""
-        return bool((self._named_now & (self._state != KEPT_OUT) & ~self._excluded_before).any())
-
-    def _describe(self, kinds: Mapping[str, Mask]) -> list[str]:
-        return [
-            f"{rows.sum():,} {what} ({some(self._found.keys(rows))})"
-            for what, rows in kinds.items()
-            if rows.any()
-        ]
+    def _count_gone(self) -> None:
+        if self._gone:
+            gone, self._gone = pa.concat_tables(self._gone), []
+            gone = gone.group_by(["split", "key"], use_threads=False).aggregate([]).sort_by("key")
+            self._gone_count += Keys(len(gone), tuple(gone["key"][:4].to_pylist()))
 
     def _is_new(self) -> Mask:
         return np.asarray((self._state == NEW) & (self._state_by_old_key == NEW))
@@ -333,6 +306,78 @@ class Comparison:
 def _same_field(name: str, now: pa.ChunkedArray, stored: pa.ChunkedArray) -> Mask:
     one, other = (pc.struct_field(side, name).fill_null(-1).to_numpy() for side in (now, stored))
     return np.asarray(one == other)
+
+
+def require_same(
+    found: Differences, dest: str, options: PackOptions, lacking_classes: Sequence[str]
+) -> None:
+    """Raise unless packing the source would give what the dataset holds."""
+    kinds = [_NEW, _CHANGED, _GONE, _USABLE, _TO_DROP, _STILL_EXCLUDED, *_in_values(found)]
+    parts = _described(found, kinds)
+    if lacking_classes:
+        classes = counted(len(lacking_classes), "class", "classes")
+        parts.append(f"{classes} that it lacks ({some(lacking_classes)})")
+    if not parts:
+        return
+    way = "Pack into a new folder: --append adds images, but never changes a stored one."
+    if found[_APPENDABLE]:
+        way = "Add images with --append, or pack into a new folder."
+    if found[_TO_DROP]:
+        command = shlex.join(["shardkit", "pack", dest, "NEW", "--exclude", str(options.exclude)])
+        way += f" To drop images without reading the source, run `{command}`."
+    raise ShardkitError(
+        f"{dest} holds a finished dataset, and the source differs from it: "
+        f"{'; '.join(parts)}.{_caveat(found)} Nothing was changed. {way}"
+    )
+
+
+def check_append(found: Differences, options: PackOptions) -> list[str]:
+    """Raise if stored keys now stand for other images. Return warnings of what is not taken."""
+    warnings = []
+    if late := found[_TO_DROP]:
+        warnings.append(
+            f"--exclude cannot remove records that are stored already: {late}. To drop them, pack "
+            "this dataset into a new one with --exclude."
+        )
+    if clash := found[_CHANGED]:
+        what = (
+            f"{counted(clash.count, 'key')} in the dataset now stand for another file, label or "
+            f"split: {clash}.{_caveat(found)}"
+        )
+        if not options.keep_stored:
+            raise ShardkitError(
+                f"Nothing was appended. {what} If these are different images, give an "
+                "--image-root further up, so that their keys differ. To keep the stored "
+                "records and add only new keys, use --keep-stored."
+            )
+        warnings.append(f"{what} The stored records were kept.")
+    if parts := _described(found, _in_values(found)):
+        warnings.append(
+            "Stored records keep their meta and groups, though the source has "
+            f"{'; '.join(parts)}. To take these, pack into a new folder."
+        )
+    return warnings
+
+
+def _in_values(found: Differences) -> list[str]:
+    """Return the differences in a group or a meta column."""
+    others = (_NEW, _CHANGED, _GONE, _USABLE, _TO_DROP, _STILL_EXCLUDED)
+    return [
+        what for what in found if what not in (*others, _UNCOMPARED, _APPENDABLE, NEWLY_EXCLUDED)
+    ]
+
+
+def _described(found: Differences, kinds: Sequence[str]) -> list[str]:
+    return [f"{found[what].count:,} {what} ({found[what]})" for what in kinds if found[what]]
+
+
+def _caveat(found: Differences) -> str:
+    if not found[_UNCOMPARED]:
+        return ""
+    return (
+        f" Of these, {found[_UNCOMPARED].count:,} may only have been copied or touched: past "
+        f"{MAX_COMPARED:,} such files, contents are not compared."
+    )
 
 
 def _unequal(now: pa.ChunkedArray, stored: pa.ChunkedArray) -> Mask:

@@ -49,8 +49,14 @@ def adopt(found: Candidates, *, first_commit: bool) -> None:
     )
 
 
-def store(found: Candidates, numbers: NDArray[np.int32]) -> None:
-    """Fill the meta column, given the label of each name."""
+def labelled(found: Candidates, numbers: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Return each image's label, given that of each name. Several go into their meta column."""
+    if NAMED in found.table.column_names:
+        _store(found, numbers)
+    return numbers[found.label]
+
+
+def _store(found: Candidates, numbers: NDArray[np.int32]) -> None:
     rows, names = pairs(found)
     lists = _lists(rows, numbers[names], columns.flags(found.table[NAMED].is_null()))
     found.table = columns.with_column(found.table, STORED, lists)

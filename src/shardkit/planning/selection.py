@@ -1,6 +1,6 @@
-"""What a commit will hold: which images, with which labels, in which shards.
+"""Which of a part's images a commit will hold, with which splits and labels.
 
-A `Selection` starts as all of a source's images and is narrowed in steps. The caller does any
+A `Selection` starts as all images of one part and is narrowed in steps. The caller does any
 reading between them:
 
     selection = Selection(inventory, source, options, base, listed_classes, exclusions)
@@ -11,36 +11,39 @@ reading between them:
     if base:
         comparison = selection.comparison(base)
         ...  # see comparison.py
-        selection.drop_stored(comparison)
-    selection.finish()
+        selection.take(comparison)
+    tally, chosen = selection.tally(), selection.chosen()
 
-It then gives the rows that each shard is written from, and the commit's key table.
+`finish` then numbers and checks the classes, from the sum of all parts' tallies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.format import annotation_columns, keys
+from shardkit.format import annotation_columns
 from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
-from shardkit.planning import balance, class_checks, label_sets, labels, recorded_options, stratify
-from shardkit.planning.candidates import Candidates, Mask, candidates_of, named_rows
-from shardkit.planning.comparison import Comparison
-from shardkit.sources import columns
-from shardkit.sources.base import BACKGROUND, TRAINING, Inventory, Source
+from shardkit.planning import class_checks, label_sets, labels, recorded_options, stratify
+from shardkit.planning.candidates import COUNT, Candidates, Mask, candidates_of, named_rows
+from shardkit.planning.chosen import Chosen
+from shardkit.planning.comparison import Comparison, check_append
+from shardkit.planning.tally import Keys, Sample, Tally, census_of
+from shardkit.sources import columns, extensions
+from shardkit.sources.base import BACKGROUND, TRAINING, Exclusions, Inventory, Source
 from shardkit.text import counted, some
 
-Exclusions = set[tuple[str, str]]  # a split or ANY_SPLIT, and a key
+Numbered = tuple[list[str], NDArray[np.int32]]  # the classes, and the label of each name
 
 
 class Selection:
@@ -64,13 +67,11 @@ class Selection:
         self.fingerprint = found.fingerprint() if source.kind == "rows" else None
 
         # Exclusions that name no image are kept in the key table, for images that come later.
-        self.future_exclusions: Exclusions = set()
+        self.unused_exclusions: Exclusions = set()
         if options.exclude:
-            rows, self.future_exclusions = named_rows(found, exclusions)
+            rows, self.unused_exclusions = named_rows(found, exclusions)
             found.leave_out(rows, EXCLUDED, "named by --exclude")
-            found.warnings += not_in_source(self.future_exclusions)
-        if not base:
-            self.future_exclusions |= inventory.exclusions
+        self._handed_on = set() if base else inventory.exclusions
 
         self._existing, self._listed = base.classes if base else [], listed_classes
         if options.multi_label:
@@ -83,13 +84,11 @@ class Selection:
             self._existing = [BACKGROUND] * _lacks_background(inventory.classes, options)
             self._listed = self._existing + inventory.classes
 
-        self.known = 0  # images that earlier commits dealt with, and this one leaves alone
-        self.classes: list[str] = []
-        self.reading: dict[str, Any] = {}  # how the source was read, for the summary
-        self.shards: list[balance.PlannedShard] = []
-        self._label = np.zeros(0, np.int32)
+        self._known = 0
         self._retry = np.zeros(len(found), bool)  # an earlier commit skipped it
+        self._differences: dict[str, Keys] = {}
         self._stored_labels: class_checks.BySplit = {}
+        self._with_witnesses: Numbered | None = None
 
     # The steps
 
@@ -114,22 +113,71 @@ class Selection:
             stored = [label_sets.by_label(batch) if multi else batch for batch in earlier]
             stratify.divide(self.found, rows, numbers[names], stored, self._rule.split)
 
+    def drop_witnesses(self, in_part: Callable[[Any], Mask]) -> Numbered:
+        """Keep only this part's own images. Return the classes as all of the source has them."""
+        found, unused = self.found, list(self.unused_exclusions)
+        self._with_witnesses = self._numbered()
+        own = columns.flags(found.table[COUNT].is_null())
+        found.table = found.table.drop_columns(COUNT)
+        found.keep(own)
+        self._retry = self._retry[own]
+        ours = in_part(pa.array([key for _, key in unused], pa.large_string()))
+        self.unused_exclusions = set(compress(unused, ours))
+        return self._with_witnesses
+
     def comparison(self, base: Manifest) -> Comparison:
-        label, codecs = self._labelled(self._numbered()[1]), recorded_options.codecs()
+        label = label_sets.labelled(self.found, (self._with_witnesses or self._numbered())[1])
+        codecs = recorded_options.codecs()
         return Comparison(self.found, label, base, self._source, self._options, codecs)
 
-    def drop_stored(self, comparison: Comparison) -> None:
-        """Keep only the images that an append should try, or record as left out."""
-        wanted, retry = comparison.choose_for_append()
-        self.known = len(wanted) - int(wanted.sum())
-        self.found.keep(wanted)
-        self._retry, self._stored_labels = retry[wanted], comparison.stored_labels
+    def take(self, comparison: Comparison) -> None:
+        """Note the differences. An append keeps only what it should try, or record as left out."""
+        self._differences = comparison.differences()
+        if self._options.append:
+            wanted, retry = comparison.choose_for_append()
+            self._known = len(wanted) - int(wanted.sum())
+            self.found.keep(wanted)
+            self._retry, self._stored_labels = retry[wanted], comparison.stored_labels
 
-    def finish(self) -> None:
-        """Number the classes, check them, and deal the images into shards."""
-        found, options = self.found, self._options
-        classes, numbers = self._numbered()
-        each = label_sets.one_label_each(found)
+    def tally(self) -> Tally:
+        found, each = self.found, label_sets.one_label_each(self.found)
+        fate = np.where(each.left_out_as(EXCLUDED), 0, np.where(each.reason < 0, -1, 1))
+        values = {"split": each.split, "label": each.label, "reason": fate.astype(np.int32)}
+        rows = pa.table({"key": each.table["key"], **values, COUNT: np.ones(len(each), np.int8)})
+        skipped: dict[str, Counter[str]] = {}
+        for reason in found.reasons:
+            for split, count in self._by_split(found.left_out_as(reason) & ~self._retry).items():
+                skipped.setdefault(split, Counter())[reason] = count
+        counted_in = ~self._retry & ~found.left_out_as(EXCLUDED)
+        faulty = counted_in & (found.reason >= 0)
+        examples = zip(found.keys(faulty), found.reason[faulty], strict=False)
+        return Tally(
+            census=census_of(rows),
+            rows=len(found),
+            to_pack=self._by_split(found.reason < 0),
+            images=self._by_split(counted_in),
+            skipped=skipped,
+            examples=[(key, found.reasons[reason]) for key, reason in examples],
+            known=self._known,
+            samples=self._samples(),
+            rare_extensions=extensions.rare_among(found.table["key"]),
+            unused_exclusions=Keys.of([key for _, key in self.unused_exclusions]),
+            differences=self._differences,
+            stored_labels=self._stored_labels,
+        )
+
+    def chosen(self) -> Chosen:
+        return Chosen(self.found, self._retry, self.unused_exclusions | self._handed_on)
+
+    # For the whole run, from the sum of the tallies
+
+    def finish(self, tally: Tally) -> tuple[list[str], NDArray[np.int32], dict[str, Any]]:
+        """Number and check the classes. Also return, for the summary, how the source was read."""
+        found, options, each = self.found, self._options, self._census(tally)
+        found.warnings += not_in_source(tally.unused_exclusions)
+        if self._base:
+            found.warnings += check_append(tally.differences, options)
+        classes, numbers = self._numbered(each)
         if self._listed is None:
             if self._existing:
                 class_checks.check_added_numbers(each, self._existing, classes)
@@ -141,96 +189,39 @@ class Selection:
             if self._source.kind == "list":
                 class_checks.check_split_words(each, self._existing, classes)
             class_checks.check_new_names(each, self._existing, classes)
-        class_checks.check_splits(each, classes, numbers[each.label], self._stored_labels)
-        self.reading = self._reading(each, classes, numbers)
-        if self._updated:
-            self.reading["updated"] = self._updated
-        self.classes, self._label = classes, label = classes, self._labelled(numbers)
-        if options.multi_label:
-            found.table = found.table.drop_columns(label_sets.NAMED)
+        class_checks.check_splits(each, classes, numbers[each.label], tally.stored_labels)
         others = annotation_columns.unfollowed(found.meta, multi_label=bool(options.multi_label))
         if others and options.resize:
             found.warnings.append(stale_meta_warning(others, "resized"))
-        if (found.reason < 0).any():
-            sizes = balance.record_sizes(found, classes, label, options.resize)
-            recorded = recorded_options.recorded(options)
-            self.shards = balance.plan_shards(found, sizes, recorded, self._base)
+        return classes, numbers, self._reading(tally, each, classes, numbers)
 
-    # Instead of the last two steps, without --append
-
-    def require_stored(self, comparison: Comparison, dest: str) -> None:
-        """Raise unless the dataset holds what packing this source would give."""
+    def lacking_classes(self, tally: Tally) -> list[str]:
+        """Return the classes that packing this source would give and the dataset does not have."""
         assert self._base
-        found, stored = self.found, self._base.classes
-        lacking: Iterable[str] = ()
+        found, stored = self._census(tally), self._base.classes
         if self._listed is not None:
-            lacking = self._listed[len(stored) :]
-        elif self._base.version == 1:  # an append may write 7 for the class 007
-            used = np.unique(found.label[(found.label >= 0) & (found.reason < 0)])
-            lacking = sorted({found.labels[number] for number in used}.difference(stored))
-        comparison.require_same(dest, list(lacking))
+            return self._listed[len(stored) :]
+        if self._base.version > 1 or self._options.multi_label:  # an append may write 7 for 007
+            return []
+        used = np.unique(found.label[(found.label >= 0) & (found.reason < 0)])
+        return sorted({found.labels[number] for number in used}.difference(stored))
 
-    # The result
-
-    def images(self) -> dict[str, int]:
-        """Count, by split, the images that the limit on skips is a share of."""
-        return self._by_split(~self._retry & ~self.found.left_out_as(EXCLUDED))
-
-    def skipped(self) -> dict[str, dict[str, int]]:
-        """Count, by split and reason, the new images that are left out without being read."""
-        counts: dict[str, dict[str, int]] = {}
-        for reason in sorted(self.found.reasons):
-            rows = self.found.left_out_as(reason) & ~self._retry
-            for split, count in self._by_split(rows).items():
-                counts.setdefault(split, {})[reason] = count
-        return counts
-
-    def examples(self) -> list[str]:
-        """Name a few of the skipped images, for a message."""
-        found = self.found
-        rows = (found.reason >= 0) & ~self._retry & ~found.left_out_as(EXCLUDED)
-        pairs = zip(found.keys(rows, 3), found.reason[rows], strict=False)
-        return [f"{key}: {found.reasons[reason]}" for key, reason in pairs]
-
-    def rows_to_write(self, rows: NDArray[np.int32]) -> pa.Table:
-        """Return all that the writer needs to know of these rows of a shard."""
-        table = self.found.table
-        table = table.select([name for name in table.column_names if name != "detail"]).take(rows)
-        plain = [
-            field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
-            for field in table.schema
-        ]
-        table = table.cast(pa.schema(plain)).append_column("label", pa.array(self._label[rows]))
-        return table.append_column("retry", pa.array(self._retry[rows]))
-
-    def key_table(self) -> Iterator[pa.Table]:
-        """Yield the row groups of the key table, as it will be if the writer skips no image."""
-        shard = np.full(len(self.found), -1, np.int32)
-        for planned in self.shards:
-            shard[planned.rows] = planned.number
-        schema = keys.schema(self.found.meta)
-        waiting = _exclusion_rows(self.future_exclusions, schema)
-        for start in range(0, len(shard), keys.ROWS_PER_GROUP):
-            at = slice(start, start + keys.ROWS_PER_GROUP)
-            rows = _key_rows(self.found, at, self._label[at], shard[at], schema)
-            if len(waiting):  # merge in those that sort before the end of this group
-                due = pc.less_equal(waiting["key"], rows["key"][-1])
-                rows = pa.concat_tables([rows, waiting.filter(due)]).sort_by("key")
-                waiting = waiting.filter(pc.invert(due))
-            yield rows
-        if len(waiting):
-            yield waiting
+    def _census(self, tally: Tally) -> Candidates:
+        """Return the tally's census as candidates, which is how the checks read it."""
+        split, label, reason = (tally.census[n].to_numpy() for n in ("split", "label", "reason"))
+        codes = {"split": split, "label": label, "reason": reason}
+        return replace(self.found, table=tally.census, reasons=[EXCLUDED, "a fault"], **codes)
 
     def _new_class_names(self) -> set[str]:
         classes = self._existing if self._listed is None else self._listed
         return set(self.found.labels).difference(classes)
 
-    def _numbered(self) -> tuple[list[str], NDArray[np.int32]]:
+    def _numbered(self, among: Candidates | None = None) -> Numbered:
         """Return the dataset's classes after this commit, and the label of each found name.
 
         One more item follows those, so that the position -1, for no name, gives the label -1.
         """
-        found, first = self.found, self._options.first_label or 0
+        found, first = self.found if among is None else among, self._options.first_label or 0
         used = np.flatnonzero(np.bincount(label_sets.pairs(found)[1] + 1, minlength=1)[1:])
         names = [found.labels[number] for number in used]
         classes, numbers = labels.number_classes(names, self._existing, self._listed, first)
@@ -238,13 +229,9 @@ class Selection:
         lookup[used] = numbers
         return classes, lookup
 
-    def _labelled(self, numbers: NDArray[np.int32]) -> NDArray[np.int32]:
-        """Return each candidate's label. Several labels go into their meta column instead."""
-        if self._options.multi_label:
-            label_sets.store(self.found, numbers)
-        return numbers[self.found.label]
-
-    def _reading(self, each: Candidates, classes: list[str], numbers: Any) -> dict[str, Any]:
+    def _reading(
+        self, tally: Tally, each: Candidates, classes: list[str], numbers: Any
+    ) -> dict[str, Any]:
         """Return where each role came from, a few images, and the images by split and class."""
         found, options, roles = self.found, self._rule, dict(self._roles)
         if options.group_pattern:
@@ -256,21 +243,33 @@ class Selection:
         elif options.split:
             divided = "--split" + ", in each class" * bool(options.stratify)
             roles["split"] = ", then ".join(filter(None, [roles.get("split"), divided]))
-        counts, samples = {}, list[dict[str, Any]]()
+        counts, label, images = {}, numbers[each.label], each.counts()
         for number, split in enumerate(found.splits):
-            label = numbers[each.label[(each.reason < 0) & (each.split == number)]]
-            tally = np.bincount(label[label >= 0])
-            if len(live := np.flatnonzero((found.reason < 0) & (found.split == number))):
-                counts[split] = {classes[n]: int(tally[n]) for n in np.flatnonzero(tally)}
-                for row in np.unique(live[[0, len(live) // 2, -1]]) if len(samples) < 9 else ():
-                    names = [classes[n] for n in numbers[label_sets.of_row(found, row)] if n >= 0]
-                    key = found.table["key"][row].as_py()
-                    samples.append({"key": key, "split": split, "labels": names})
-        return {"roles": roles, "samples": samples, "counts": counts}
+            rows = (each.reason < 0) & (each.split == number) & (label >= 0)
+            if tally.to_pack[split]:
+                sums = np.bincount(label[rows], images[rows])
+                counts[split] = {classes[n]: int(sums[n]) for n in np.flatnonzero(sums)}
+        samples = [
+            {"key": key, "split": split, "labels": [classes[n] for n in numbers[names] if n >= 0]}
+            for key, split, names in tally.samples
+        ]
+        updated = {"updated": self._updated} if self._updated else {}
+        return {"roles": roles, "samples": samples, "counts": counts, **updated}
 
-    def _by_split(self, rows: Mask) -> dict[str, int]:
+    def _samples(self) -> list[Sample]:
+        found, samples = self.found, list[Sample]()
+        for number, split in enumerate(found.splits):
+            live = np.flatnonzero((found.reason < 0) & (found.split == number))
+            if len(live) and len(samples) < 9:
+                samples += [
+                    Sample(found.table["key"][row].as_py(), split, label_sets.of_row(found, row))
+                    for row in np.unique(live[[0, len(live) // 2, -1]])
+                ]
+        return samples
+
+    def _by_split(self, rows: Mask) -> Counter[str]:
         counts = np.bincount(self.found.split[rows], minlength=len(self.found.splits)).tolist()
-        return {split: n for split, n in zip(self.found.splits, counts, strict=True) if n}
+        return +Counter(dict(zip(self.found.splits, counts, strict=True)))
 
 
 def stale_meta_warning(meta: Iterable[str], how: str) -> str:
@@ -302,42 +301,11 @@ def _lacks_background(classes: list[str], options: PackOptions) -> bool:
     return True
 
 
-def not_in_source(exclusions: Exclusions) -> list[str]:
+def not_in_source(exclusions: Keys) -> list[str]:
     """Warn of exclusions that name no image, which are often misspelled."""
     if not exclusions:
         return []
     return [
-        f"--exclude has {counted(len(exclusions), 'key')} that the source lacks, such as "
-        f"{some(sorted(key for _, key in exclusions))}. Keys are relative to the image root."
+        f"--exclude has {counted(exclusions.count, 'key')} that the source lacks, such as "
+        f"{exclusions}. Keys are relative to the image root."
     ]
-
-
-def _key_rows(
-    found: Candidates,
-    at: slice,
-    label: NDArray[np.int32],
-    shard: NDArray[np.int32],
-    schema: pa.Schema,
-) -> pa.Table:
-    table = found.table[at]
-    values = dict(zip(table.column_names, table.columns, strict=True))
-    values.setdefault("path", values["key"])
-    values["split"] = columns.named(found.split[at], found.splits)
-    values["label"] = pa.array(label)
-    values["shard"] = pa.array(shard, mask=shard < 0)
-    values["reason"] = columns.named(found.reason[at], found.reasons)
-    text = pa.large_string()
-    usual = pa.array([found.details.get(reason) for reason in found.reasons], text)
-    usual = usual.take(values["reason"].indices)
-    values["detail"] = (
-        pc.coalesce(values["detail"].cast(text), usual) if "detail" in values else usual
-    )
-    arrays = [values.get(name, pa.nulls(len(table))) for name in schema.names]
-    return pa.table(arrays, names=schema.names).cast(schema)
-
-
-def _exclusion_rows(exclusions: Exclusions, schema: pa.Schema) -> pa.Table:
-    no_file = {"label": -1, "size": -1, "version": 0}
-    values = {"reason": EXCLUDED, "detail": keys.NOT_IN_SOURCE, **no_file}
-    ordered = sorted((key, split) for split, key in exclusions)
-    return pa.Table.from_pylist([{"key": k, "split": s, **values} for k, s in ordered], schema)

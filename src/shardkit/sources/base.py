@@ -17,9 +17,9 @@ dataset/source.py, since they build on views.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
@@ -41,7 +41,11 @@ DATASET_OPTIONS = ("update", "keep_classes", "share", "key_prefixes")
 
 BACKGROUND = "background"  # the class of label 0 under --first-label 1
 
-MAX_IMAGES = 100_000_000  # in one run; planning holds about 200 bytes for each
+PART_IMAGES = 10_000_000  # a Divisible source with more is planned in parts; it decides the shards
+MAX_IMAGES = 100_000_000  # of any other source, which one task holds at about 200 bytes each
+MAX_IN_PARTS = 2_000_000_000  # the 256 parts that a key table can have hold a quarter more
+
+Exclusions = set[tuple[str, str]]  # a split or ANY_SPLIT, and a key
 
 
 @dataclass
@@ -112,6 +116,34 @@ class Source(Protocol):
         """
 
 
+@runtime_checkable
+class Divisible(Protocol):
+    """What a `Source` adds if it can be read a piece at a time, and so be planned in parts."""
+
+    @property
+    def large(self) -> bool:
+        """Whether to read it in pieces however short its listing is."""
+
+    def scan(self, part: Any) -> Iterator[pa.Table]:
+        """Like `list_part`, in tables of bounded size."""
+
+    def outline(self, listing: pa.Table) -> pa.Table:
+        """Return a few rows that show how to read all of these, which may be outlines."""
+
+    def reader(self, outline: pa.Table, known_meta: Mapping[str, str]) -> PieceReader:
+        """Settle how to read the source, from the outline of its whole listing."""
+
+
+class PieceReader(Protocol):
+    """Small and picklable. It reads every piece of a listing by the same rules."""
+
+    def inventories(self, listing: pa.Table) -> Iterator[Inventory]:
+        """Return the images of one piece, in one or more inventories."""
+
+    def joined(self, inventories: Sequence[Inventory]) -> Inventory:
+        """Return what all of them say together. Neither they nor the result have a table."""
+
+
 def refuse_options(given: PackOptions, names: Iterable[str], kind: str) -> None:
     """Raise if the user gave one of these options, which this kind of source would ignore."""
     for name in names:
@@ -127,6 +159,15 @@ def without_point_zero(label: str) -> str:
 def check_count(images: int) -> None:
     if images > MAX_IMAGES:
         raise ShardkitError(
-            f"The source has more than {MAX_IMAGES:,} images, the limit for one run. Pack a part "
+            f"The source has more than {MAX_IMAGES:,} images, the limit for one run of its kind. "
+            "Only folders, globs and lists in many files can have more. Pack a part of it, then "
+            "add the others with --append and the same --image-root."
+        )
+
+
+def check_total(images: int) -> None:
+    if images > MAX_IN_PARTS:
+        raise ShardkitError(
+            f"The source has more than {MAX_IN_PARTS:,} images, the limit for one run. Pack a part "
             "of it, then add the others with --append and the same --image-root."
         )

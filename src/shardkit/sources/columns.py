@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 _BATCH = 65_536
 
 
-def slices(column: Any) -> Iterator[Any]:
-    for start in range(0, len(column), _BATCH):
-        yield column.slice(start, _BATCH)
+def slices(column: Any, rows: int = _BATCH) -> Iterator[Any]:
+    for start in range(0, len(column), rows):
+        yield column.slice(start, rows)
 
 
 def extract(column: Any, pattern: str) -> pa.ChunkedArray:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,8 @@ from shardkit.options import PackOptions
 from shardkit.reading.manifests import check_not_lost
 from shardkit.sources.base import LIST_OPTIONS, SPLIT_FOLDERS, TRAINING, Inventory, refuse_options
 from shardkit.sources.columns import with_column
-from shardkit.sources.folder_layout import OTHER_CASE, inventory_of
+from shardkit.sources.folder_layout import OTHER_CASE, Answers, inventory_of
+from shardkit.sources.folder_pieces import FolderReader, outline_of
 from shardkit.storage import (
     WORK,
     Access,
@@ -32,6 +33,9 @@ from shardkit.storage import (
     relative_to,
     unescape_name,
 )
+from shardkit.storage.threads import bundles
+
+_ROWS_PER_TABLE = 250_000
 
 _EITHER = r"\{[^/{}]*,[^/{}]*\}"
 _MAGIC = re.compile(r"[*?]|\[[^/]+\]|" + _EITHER)
@@ -70,6 +74,7 @@ class FolderSource:
     location: str
     options: PackOptions
     pattern: str | None = None  # relative to the location
+    large = False  # only its listing can tell
 
     def __post_init__(self) -> None:
         if relative_to(self.location, self.root) is None:
@@ -90,7 +95,13 @@ class FolderSource:
         return self._store.scan_parts(self._folder, count)
 
     def list_part(self, part: Any) -> pa.Table:
-        table = pa.Table.from_batches(self._store.scan(part), listing.SCHEMA)
+        return pa.concat_tables([listing.SCHEMA.empty_table(), *self.scan(part)])
+
+    def scan(self, part: Any) -> Iterator[pa.Table]:
+        for batches in bundles(self._store.scan(part), len, _ROWS_PER_TABLE, _ROWS_PER_TABLE):
+            yield self._matching(pa.Table.from_batches(batches, listing.SCHEMA).combine_chunks())
+
+    def _matching(self, table: pa.Table) -> pa.Table:
         if not self.pattern:
             return table
         below = pc.utf8_slice_codeunits(table["name"], len(self._escaped) + bool(self._escaped))
@@ -106,7 +117,17 @@ class FolderSource:
         return with_column(table, "problem", pc.if_else(almost, OTHER_CASE, problem)).filter(keep)
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
-        found = inventory_of(listings, self.options, self._escaped)
+        return self._checked(inventory_of(listings, self.options, self._escaped))
+
+    def outline(self, listing: pa.Table) -> pa.Table:
+        return outline_of(listing, self.options, self._escaped)
+
+    def reader(self, outline: pa.Table, known_meta: Mapping[str, str]) -> FolderReader:
+        answers: Answers = {}
+        found = self._checked(inventory_of(outline, self.options, self._escaped, answers))
+        return FolderReader(self.options, self._escaped, answers, replace(found, table=None))
+
+    def _checked(self, found: Inventory) -> Inventory:
         if self.options.split_map and "--split-map" not in found.roles.get("split", ""):
             raise UsageError(f"--split-map names no folder in {self.location}. Correct it.")
         own, above = (path.rpartition("/")[2].lower() for path in (self.location, self.root))

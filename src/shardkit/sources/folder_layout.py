@@ -28,6 +28,11 @@ from shardkit.storage import listing as listings
 from shardkit.text import counted, some
 
 OTHER_CASE = "another letter case than the glob"
+OUTSIDE_ROOT = "outside the image root"
+LIST_EXTENSIONS = ("csv", "tsv", "jsonl", "parquet")
+
+Answers = dict[str, bool]
+"""What only a whole listing can tell. An empty one is filled in; a full one is followed."""
 
 _JUNK_FOLDERS = frozenset({"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"})
 _TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -79,28 +84,32 @@ class _Others:
 
 
 def inventory_of(
-    listing: pa.Table | Iterable[pa.Table], options: PackOptions, folder: str = ""
+    listing: pa.Table | Iterable[pa.Table],
+    options: PackOptions,
+    folder: str = "",
+    answers: Answers | None = None,
 ) -> Inventory:
     """Sort a listing into images and other files. `folder` is the source's own name in it."""
     others, batches, count = _Others(), [], 0
+    answers, is_piece = {} if answers is None else answers, bool(answers)
     for part in [listing] if isinstance(listing, pa.Table) else listing:
         for batch in part.to_batches(65_536):
             batches.append(_images(batch, folder, extensions.taken(options), others))
             check_count(count := count + len(batches[-1]))
     table, warnings = pa.Table.from_batches(batches, _IMAGES), []
     rare = {f".{name}": n for name, n in columns.tally(table["rare"].cast("string")).items()}
-    if rare and table["rare"].null_count:
+    if answers.setdefault("mixed extensions", bool(rare and table["rare"].null_count)):
         others.counts.update(rare)
         warnings.append(extensions.left_out(rare, options))
         table = table.filter(table["rare"].is_null())
     if (rare or options.extensions) and extensions.any_heic(table["key"]):
         images.require_heic()
 
-    split, label, roles = read_folders(table["folder"], folder, options, warnings)
+    split, label, roles = read_folders(table["folder"], folder, options, warnings, answers)
     if options.label_pattern:
         label = columns.extract(table["key"], options.label_pattern)
         roles["label"] = f"the key, by the pattern {options.label_pattern}"
-    elif not (options.labels or options.classes):
+    elif not (options.labels or options.classes or is_piece):
         warnings += _check_batches(table["key"], label, others.lists, options)
     unreadable = np.where(columns.flags(table["detail"].is_valid()), 0, -1)
     table = table.drop_columns(["folder", "rare"]).append_column("split", split)
@@ -126,7 +135,7 @@ def _each(texts: pa.Array, test: Callable[[str], bool]) -> pa.Array:
     )
 
 
-def _is_hidden(path: str, source: str) -> bool:
+def is_hidden(path: str, source: str) -> bool:
     below = path[len(source) :].split("/")
     return any(name.startswith(".") or name in _JUNK_FOLDERS for name in below)
 
@@ -136,17 +145,19 @@ def _images(batch: pa.RecordBatch, source: str, taken: set[str], others: _Others
     name, problem, ignored = batch["name"], batch["problem"], others.counts
     parent, base = columns.rsplit(name, "/")
     parent = parent.fill_null("").dictionary_encode()
-    hidden = pc.or_(_each(parent, lambda path: _is_hidden(path, source)), pc.starts_with(base, "."))
+    hidden = pc.or_(_each(parent, lambda path: is_hidden(path, source)), pc.starts_with(base, "."))
 
     unread = pc.equal(problem, listings.UNREADABLE_FOLDER).fill_null(False)
     for path in name.filter(unread).to_pylist():
-        if not _is_hidden(path, source):
+        if not is_hidden(path, source):
             raise ShardkitError(
                 f"Cannot read the folder {path or '.'}: permission denied. Its images would be "
                 "missing, so allow reading it or move it out of the source."
             )
     hidden = pc.or_(hidden, unread)
-    passed = pc.and_not(pc.is_in(problem, pa.array([listings.LINK_LOOP, OTHER_CASE])), hidden)
+    passed = pc.and_not(
+        pc.is_in(problem, pa.array([listings.LINK_LOOP, OTHER_CASE, OUTSIDE_ROOT])), hidden
+    )
     ignored.update({"hidden": hidden.true_count, **columns.tally(problem.filter(passed))})
 
     stem, extension = columns.rsplit(base, ".")
@@ -156,7 +167,7 @@ def _images(batch: pa.RecordBatch, source: str, taken: set[str], others: _Others
     rare = pa.array([None if text in taken else text for text in spellings], pa.string())
     visible = pc.invert(pc.or_(hidden, passed))
     other = pc.and_not(visible, is_image)
-    is_list = _each(extension, lambda text: text.lower() in ("csv", "tsv", "jsonl", "parquet"))
+    is_list = _each(extension, lambda text: text.lower() in LIST_EXTENSIONS)
     for few, rows in (
         (others.links, pc.equal(problem, listings.DANGLING_LINK)),
         (others.lists, is_list),
@@ -172,8 +183,16 @@ def _images(batch: pa.RecordBatch, source: str, taken: set[str], others: _Others
     return files if keep.true_count == len(keep) else files.filter(keep)
 
 
-def read_folders(folders: Any, source: str, options: PackOptions, warnings: list[str]) -> Layout:
+def read_folders(
+    folders: Any,
+    source: str,
+    options: PackOptions,
+    warnings: list[str],
+    answers: Answers | None = None,
+) -> Layout:
     """Read the folder of each image, which like `source` is relative to the image root."""
+    answers = {} if answers is None else answers
+    is_piece = "tops are splits" in answers
     where, distinct = columns.codes(folders)
     above = tuple(source.split("/")) if source else ()
     paths = [tuple(folder.split("/")) if folder else () for folder in distinct]
@@ -184,19 +203,25 @@ def read_folders(folders: Any, source: str, options: PackOptions, warnings: list
     roles, warned = {}, len(warnings)
     if options.split_map:
         places = [mapped_folder(path, options.split_map) for path in paths]
-        if any(places):
+        if answers.setdefault("mapped", any(places)):
             splits = [place[1] if place else options.split_map.get("*") for place in places]
             paths = [
                 p[: at[0]] + p[at[0] + 1 :] if at else p
                 for p, at in zip(paths, places, strict=True)
             ]
             roles["split"] = "the folders that --split-map names"
-    if not roles and _tops_are_splits(paths, options, warnings):
+    if not is_piece:
+        answers["tops are splits"] = not roles and _tops_are_splits(paths, options, warnings)
+        answers["no folders"] = not any(paths)
+    if answers["tops are splits"]:
+        _refuse_unfit_splits({path[0] for path in paths if path})
         splits = [path[0].lower() if path else None for path in paths]
         paths, roles["split"] = [path[1:] for path in paths], "the top folders"
-    elif options.labels == "parent" and not any(paths):
+    elif options.labels == "parent" and answers["no folders"]:
         paths = [above for _ in paths]
-    unexplained = not (roles or warnings[warned:] or options.split_name or options.split_map)
+    unexplained = not (
+        is_piece or roles or warnings[warned:] or options.split_name or options.split_map
+    )
     if unexplained and (alike := _split_like(paths)):
         warnings.append(_offer_split_map(alike))
 
@@ -212,7 +237,7 @@ def read_folders(folders: Any, source: str, options: PackOptions, warnings: list
             f"There is only one class, {min(classes)}. If that folder just wraps the images, give "
             "it as the source, or use --labels none or --label-pattern."
         )
-    elif not options.classes:
+    elif not (options.classes or is_piece):
         warnings += _check_wrappers(splits, labels, options)
     by_folder = (columns.codes(pa.array(names, pa.string())) for names in (splits, labels))
     split, label = (columns.named(numbers[where], names) for numbers, names in by_folder)
@@ -319,12 +344,6 @@ def _tops_are_splits(paths: list[Path], options: PackOptions, warnings: list[str
         return bool(known)
     nested = any(len(path) > 1 and path[0] in known for path in paths)
     if len(known) > 1 and (nested or len(others) < len(known)):
-        if unfit := [top for top in others if not is_split_name(top.lower())]:
-            raise UsageError(
-                f"Beside the splits {some(sorted(known))} lie images in {some(unfit)}, which "
-                "cannot name a split. Rename it with letters, digits and _, or leave it out with a "
-                f"quoted glob as the source: 'FOLDER/{{{','.join(sorted(known))}}}/**'."
-            )
         warnings.append(f"Beside {some(sorted(known))}, these became splits too: {some(others)}.")
         return True
     vehicle = {top.lower() for top in known} == {"train"} and not nested and len(others) > 2
@@ -338,6 +357,16 @@ def _tops_are_splits(paths: list[Path], options: PackOptions, warnings: list[str
             f"{some(others)}. If it is one, pack each folder with --split-name and --append."
         )
     return False
+
+
+def _refuse_unfit_splits(tops: set[str]) -> None:
+    known = sorted(top for top in tops if top.lower() in SPLIT_FOLDERS)
+    if unfit := sorted(top for top in tops if not is_split_name(top.lower())):
+        raise UsageError(
+            f"Beside the splits {some(known)} lie images in {some(unfit)}, which cannot name a "
+            "split. Rename it with letters, digits and _, or leave it out with a quoted glob as "
+            f"the source: 'FOLDER/{{{','.join(known)}}}/**'."
+        )
 
 
 def _split_like(paths: list[Path]) -> list[str]:

@@ -7,5 +7,6 @@
         write_shard(task)
     summary = commit(run)
 
+`plan` runs the tasks of a large source in turn; an engine spreads them (see `plan_rounds.py`).
 Any stage may be repeated, also while another run does the same: `commit/protocol.py` says why.
 """

@@ -6,15 +6,18 @@ This module works out what the commit holds. `commit/protocol.py` makes it happe
 from __future__ import annotations
 
 import time
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardkit.commit.derived import left_out
 from shardkit.commit.protocol import CommitProtocol, State
@@ -35,21 +38,35 @@ from shardkit.errors import (
     StorageError,
 )
 from shardkit.format import annotation_columns, keys, layout
-from shardkit.format.manifest import Commit, Manifest, Shard
+from shardkit.format.manifest import Commit, KeyTable, Manifest, Shard
 from shardkit.planning import label_sets
 from shardkit.planning.class_checks import LABEL_COLUMNS, classes_lost_to_skips
 from shardkit.planning.selection import stale_meta_warning
 from shardkit.reading.key_tables import key_batches
 from shardkit.reading.manifests import find_manifest, load_manifest
+from shardkit.sources import columns
 from shardkit.stages.endings import check_limit, nothing_packed, unrecorded, up_to_date
 from shardkit.stages.job import Run
-from shardkit.stages.plan_files import planned_keys
+from shardkit.stages.plan_files import draws_on
 from shardkit.stages.summary import Summary, summary_of
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import some
-from shardkit.writing.shard_builder import SUFFIXES, Skip
+from shardkit.writing.shard_builder import SUFFIXES, Built, Skip
 from shardkit.writing.sinks import write_key_table
+
+_PARTS_AT_ONCE = 4
+
+
+class _Done(NamedTuple):
+    """A receipt without its skips, which are read again for one part of the key table at a time."""
+
+    stem: str
+    shard: Shard
+    converted: dict[str, int]
+    skipped: Counter[str]  # by reason; not those that an earlier commit skipped too
+    skipped_again: int
+    examples: list[str]
 
 
 def commit(run: Run) -> Summary:
@@ -78,15 +95,10 @@ def _decide(protocol: CommitProtocol, run: Run, plan_id: str) -> PendingCommit |
         raise NotFound(f"{store.locate(folder_of(plan_id))} was deleted. Run the command again.")
     receipts = _receipts(protocol, plan)
     skipped = _skip_counts(plan, receipts)
-    examples = plan.examples + [
-        f"{skip.key}: {skip.detail}"
-        for r in receipts
-        for skip in r.built.skips[:3]
-        if not skip.retry
-    ]
+    examples = plan.examples + list(islice((e for done in receipts for e in done.examples), 3))
     base = find_manifest(store)
     protocol.check_base(base, plan.version, plan.dataset)
-    if not any(receipt.built.shard.records for receipt in receipts):
+    if not any(receipt.shard.records for receipt in receipts):
         reason: dict[str, Any] = {"error": str(nothing_packed(skipped, examples))}
         if base and not plan.images:  # it only tried earlier skips again, and they failed again
             known, warnings = _considered(plan), plan.warnings + unrecorded(plan.options)
@@ -128,23 +140,26 @@ def _considered(plan: Plan) -> int:
     return plan.known + excluded + sum(task.records for task in plan.tasks)
 
 
-def _receipts(protocol: CommitProtocol, plan: Plan) -> list[Receipt]:
+def _receipts(protocol: CommitProtocol, plan: Plan) -> list[_Done]:
     """Return every task's receipt, once it agrees with the plan and with storage."""
     store, names = protocol.store, [receipt_name(plan.id, n) for n in range(len(plan.tasks))]
-    found = list(map_ahead(protocol.find, names, threads=32 if store.remote else 1))
-    stored = store.files(attempts_folder(plan.id))
-    receipts, unsound = [], []
+    receipts, unsound = {}, []
+    found = map_ahead(protocol.find, names, threads=32 if store.remote else 1)
     for name, task, data in zip(names, plan.tasks, found, strict=True):
         if data is None:
             continue
         with suppress(ValueError, TypeError):  # a damaged receipt is as good as a damaged shard
-            stem, built = receipt = Receipt.decode(data)
-            sizes = [stored[stem + end].size for end in SUFFIXES if stem + end in stored]
-            complete = built.shard.records + len(built.skips) == task.records
-            if complete and sizes == [checksum.bytes for checksum in built.shard[1:]]:
-                receipts.append(receipt)
+            stem, built = Receipt.decode(data)
+            if built.shard.records + len(built.skips) == task.records:
+                receipts[name] = _done(stem, built)
                 continue
         unsound.append(name)
+    stored = store.files(attempts_folder(plan.id))  # after the receipts, which vouch for them
+    for name, (stem, shard, *_) in list(receipts.items()):
+        sizes = [stored[stem + end].size for end in SUFFIXES if stem + end in stored]
+        if sizes != [checksum.bytes for checksum in shard[1:]]:
+            unsound.append(name)
+            del receipts[name]
     if lacking := len(names) - len(receipts):
         if unsound and not protocol.has_decision(plan.id):
             store.delete(unsound)  # so that the next run writes those shards again
@@ -152,52 +167,53 @@ def _receipts(protocol: CommitProtocol, plan: Plan) -> list[Receipt]:
             f"{lacking:,} of {len(names):,} shards are missing or incomplete in "
             f"{store.locate(folder_of(plan.id))}. Run the same command again to write them."
         )
-    return receipts
+    return list(receipts.values())
 
 
-def _skip_counts(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, dict[str, int]]:
+def _done(stem: str, built: Built) -> _Done:
+    new = [skip for skip in built.skips if not skip.retry]
+    reasons, again = Counter(skip.reason for skip in new), len(built.skips) - len(new)
+    examples = [f"{skip.key}: {skip.detail}" for skip in new[:3]]
+    return _Done(stem, built.shard, built.converted, reasons, again, examples)
+
+
+def _skip_counts(plan: Plan, receipts: Sequence[_Done]) -> dict[str, dict[str, int]]:
     counts = defaultdict(Counter[str], {split: Counter(n) for split, n in plan.skipped.items()})
     for task, receipt in zip(plan.tasks, receipts, strict=True):
-        counts[task.split].update(skip.reason for skip in receipt.built.skips if not skip.retry)
+        counts[task.split].update(receipt.skipped)
     return {split: dict(sorted(reasons.items())) for split, reasons in counts.items() if reasons}
 
 
 def _pending_commit(
-    store: Store, plan: Plan, base: Manifest | None, receipts: Sequence[Receipt]
+    store: Store, plan: Plan, base: Manifest | None, receipts: Sequence[_Done]
 ) -> PendingCommit:
     """Number the shards that are not empty, and write the key table that says so."""
     shards: dict[str, list[Shard]] = {}
     moves: list[tuple[str, str]] = []
     planned: Counter[str] = Counter()
     renumbered: dict[tuple[str, int], int] = {}
-    for task, (stem, built) in zip(plan.tasks, receipts, strict=True):
+    for task, (stem, shard, *_) in zip(plan.tasks, receipts, strict=True):
         first = len(base.splits.get(task.split, ())) if base else 0
-        if built.shard.records:
+        if shard.records:
             number = first + len(shards.setdefault(task.split, []))
-            shards[task.split].append(built.shard)
+            shards[task.split].append(shard)
             attempt = (stem + suffix for suffix in SUFFIXES)
             moves += zip(attempt, layout.shard_files(task.split, number), strict=True)
             if number != first + planned[task.split]:
                 renumbered[task.split, first + planned[task.split]] = number
         planned[task.split] += 1
 
-    table, checksum = planned_keys(plan.id), plan.keys[0]
-    pairs = zip(plan.tasks, receipts, strict=True)
-    skips = {
-        (skip.key, task.split): skip for task, receipt in pairs for skip in receipt.built.skips
-    }
-    if skips:
-        table = f"{folder_of(plan.id)}/keys-{unique()}.parquet"
-        groups = _amended(key_batches(store, planned_keys(plan.id), checksum), skips, renumbered)
-        checksum = write_key_table(store, table, keys.schema(plan.meta), groups)
-    moves.append((table, layout.keys_name(plan.version)))
+    parts = _final_keys(store, plan, receipts, renumbered)
+    moves += zip(parts, layout.keys_names(plan.version, len(parts)), strict=True)
 
     skipped = _skip_counts(plan, receipts)
-    tables = {**(base.key_tables if base else {}), table: checksum}
+    commits = [*(commit.key_tables for commit in (base.commits if base else ())), parts]
+    tables = {name: table for commit in commits for name, table in commit.items()}
     any_left_out = skipped or (base and base.commits[-1].left_out)
-    earlier = [commit.key_tables for commit in base.commits] if base else []
-    outstanding = left_out(store, [*earlier, {table: checksum}] if any_left_out else [])
-    converted = sum((Counter(receipt.built.converted) for receipt in receipts), Counter[str]())
+    outstanding = left_out(store, commits if any_left_out else [])
+    converted: Counter[str] = Counter()
+    for receipt in receipts:
+        converted.update(receipt.converted)
     warnings = list(plan.warnings)
     multi_label = plan.options.get("multi_label")
     meta = annotation_columns.unfollowed(plan.meta, multi_label=bool(multi_label))
@@ -221,31 +237,68 @@ def _pending_commit(
         class_count=len(plan.classes),
         meta_count=len({*plan.meta, *(base.meta if base else ())}),
         shards={split: len(added) for split, added in shards.items()},
-        keys=(checksum,),
+        keys=tuple(parts.values()),
         skipped=skipped,
         left_out=dict(sorted(Counter(image.reason for image in outstanding).items())),
         converted=dict(sorted(converted.items())),
         ignored=plan.ignored,
-        known=plan.known + sum(skip.retry for skip in skips.values()),
+        known=plan.known + sum(receipt.skipped_again for receipt in receipts),
         warnings=warnings,
     )
     return PendingCommit(plan.dataset, commit, plan.classes, plan.meta, shards, moves)
 
 
+def _final_keys(
+    store: Store, plan: Plan, receipts: Sequence[_Done], renumbered: Mapping[tuple[str, int], int]
+) -> dict[str, KeyTable]:
+    """Return the parts of the key table, written again where the tasks have skipped images."""
+    with_skips = [n for n, done in enumerate(receipts) if done.skipped or done.skipped_again]
+
+    def final(part: tuple[str, KeyTable]) -> tuple[str, KeyTable]:
+        name, planned = part
+        ours = [n for n in with_skips if draws_on(plan.tasks[n], name)]
+        if not (ours or renumbered):
+            return part
+        skips: dict[str, dict[str, Skip]] = defaultdict(dict)
+        found = map_ahead(store.read, [receipt_name(plan.id, n) for n in ours], threads=8)
+        for number, data in zip(ours, found, strict=True):
+            stem, built = Receipt.decode(data)
+            if stem != receipts[number].stem:
+                raise StorageError("A shard was written again during the commit. Run it again.")
+            skips[plan.tasks[number].split].update((skip.key, skip) for skip in built.skips)
+        groups = _amended(key_batches(store, name, planned), skips, renumbered)
+        name = f"{folder_of(plan.id)}/keys-{unique()}.parquet"
+        return name, write_key_table(store, name, keys.schema(plan.meta), groups)
+
+    return dict(map_ahead(final, plan.key_tables.items(), threads=_PARTS_AT_ONCE))
+
+
 def _amended(
     groups: Iterator[pa.Table],
-    skips: Mapping[tuple[str, str], Skip],
+    skips: Mapping[str, Mapping[str, Skip]],
     renumbered: Mapping[tuple[str, int], int],
 ) -> Iterator[pa.Table]:
-    names = ("key", "split", "shard", "reason", "detail")
+    """Take the shard from each skipped image, by split and key, and close the gaps in numbers."""
+    ordered = {split: sorted(its) for split, its in skips.items()}
+    numbers = {split: np.arange(layout.MAX_SHARDS, dtype=np.int32) for split, _ in renumbered}
+    for (split, old), new in renumbered.items():
+        numbers[split][old] = new
     for rows in groups:
-        key, split, shard, reason, detail = (rows[name].to_pylist() for name in names)
-        for row, place in enumerate(zip(key, split, strict=True)):
-            if shard[row] is not None and (skip := skips.get(place)):
-                shard[row], reason[row], detail[row] = None, skip.reason, skip.detail
-            elif renumbered:
-                shard[row] = renumbered.get((split[row], shard[row]), shard[row])
-        for name, values in zip(names[2:], (shard, reason, detail), strict=True):
-            at = rows.schema.get_field_index(name)
-            rows = rows.set_column(at, name, pa.array(values, rows.schema.types[at]))
-        yield rows
+        key, shard = rows["key"], rows["shard"].fill_null(-1).to_numpy().copy()
+        skipped: dict[int, Skip] = {}
+        for split in ordered.keys() | numbers.keys():
+            here = columns.flags(pc.equal(rows["split"], split)) & (shard >= 0)
+            if split in numbers:
+                shard[here] = numbers[split][shard[here]]
+            names = ordered.get(split, [])
+            near = names[bisect_left(names, key[0].as_py()) : bisect_right(names, key[-1].as_py())]
+            named = columns.flags(pc.is_in(key, pa.array(near, key.type)))
+            for row in np.flatnonzero(here & named).tolist():
+                skipped[row] = skips[split][key[row].as_py()]
+        at = sorted(skipped)
+        shard[at], hit = -1, np.isin(np.arange(len(rows)), at)
+        changes = {"shard": pa.array(shard, mask=shard < 0)}
+        for name in ("reason", "detail"):
+            values = pa.array([getattr(skipped[row], name) for row in at], rows[name].type)
+            changes[name] = pc.replace_with_mask(rows[name].combine_chunks(), hit, values)
+        yield pa.table({name: changes.get(name, rows[name]) for name in rows.column_names})

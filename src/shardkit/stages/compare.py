@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +21,10 @@ from shardkit.format.annotation_columns import attachments
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.planning import recorded_options
 from shardkit.planning.candidates import Candidates, Mask
-from shardkit.planning.comparison import Comparison
+from shardkit.planning.comparison import Comparison, wanted_columns
 from shardkit.planning.selection import Selection
 from shardkit.reading.index import Block
-from shardkit.reading.key_tables import check_key_tables, commit_keys
+from shardkit.reading.key_tables import check_key_table, key_batches
 from shardkit.reading.shards import Shards
 from shardkit.stages.job import Run
 from shardkit.storage import escape_name, relative_to
@@ -30,16 +32,40 @@ from shardkit.writing.annotating import Annotator
 from shardkit.writing.fetching import fetch_rows
 
 
-def compare(run: Run, base: Manifest, selection: Selection) -> Comparison:
-    """Match the source's images against every key table of the dataset."""
-    check_key_tables(run.job.store, base.commits)
+class StoredRows(NamedTuple):
+    """Rows of a commit's key table, in key order."""
+
+    commit: Commit
+    rows: pa.Table
+    renamed: bool  # they have the keys that their files have under this run's image root
+
+
+def stored_rows(run: Run, base: Manifest) -> Iterator[StoredRows]:
+    for commit in base.commits:
+        for name in commit.key_tables:
+            yield from table_rows(run, base, commit, name)
+
+
+def table_rows(run: Run, base: Manifest, commit: Commit, name: str) -> Iterator[StoredRows]:
+    store, table = run.job.store, commit.key_tables[name]
+    check_key_table(store, name, table)
+    for rows in key_batches(store, name, table, wanted_columns(base)):
+        yield StoredRows(commit, rows, renamed=False)
+        if renamed := _under_root(rows, commit, run):
+            yield StoredRows(commit, renamed, renamed=True)
+
+
+def compare(
+    run: Run, base: Manifest, selection: Selection, stored: Iterable[StoredRows]
+) -> Comparison:
+    """Match a part's images against the stored rows, which come oldest commit first."""
     found, comparison = selection.found, selection.comparison(base)
     ours = recorded_options.commits_of(base, run.job.sources, run.job.options) or base.commits
-    for commit in base.commits:
-        for stored in commit_keys(run.job.store, commit, comparison.columns):
-            comparison.add(commit, stored, same_source=commit in ours)
-            if renamed := _under_root(stored, commit, run):
-                comparison.add_renamed(renamed)
+    for commit, rows, renamed in stored:
+        if renamed:
+            comparison.add_renamed(rows)
+        else:
+            comparison.add(commit, rows, same_source=commit in ours)
     comparison.conclude(_same(run, base, found, comparison), _usable(run, found, comparison))
     return comparison
 

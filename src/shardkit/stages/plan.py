@@ -1,202 +1,105 @@
 """The plan stage: from the source's listing to a stored plan that has claimed the next commit.
 
-`planning/` makes the decisions. This module reads what they rest on, and stores the result.
+    select  a part's images get their splits and class names
+    sift    it drops what the dataset holds already, and counts the rest
+    decide  the sum of those counts gives the classes, the refusals and the number of shards
+    deal    each part deals its images into shards, and writes its rows and its key table
+    claim   the plan is stored
+
+The steps are in `plan_steps.py`. Most sources are one part, which `_at_once` takes through them in
+memory. A larger one goes through the same steps in rounds of tasks: see `plan_rounds.py`.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import pyarrow as pa
-
-from shardkit.commit.protocol import CommitProtocol, State
-from shardkit.commit.work_files import (
-    Plan,
-    folder_of,
-    new_id,
-    unique,
-)
-from shardkit.errors import (
-    ShardkitError,
-    StorageError,
-)
-from shardkit.format import keys
+from shardkit.commit.work_files import new_id
+from shardkit.errors import StorageError
 from shardkit.format.manifest import Manifest
 from shardkit.planning import recorded_options
-from shardkit.planning.selection import Selection, not_in_source
-from shardkit.reading.key_tables import commit_keys, stored_exclusions
-from shardkit.reading.manifests import check_not_lost, find_manifest
-from shardkit.sources import extensions
-from shardkit.sources.annotations import annotated
-from shardkit.sources.detect import no_images
-from shardkit.sources.option_files import listed_classes, read_exclusions
-from shardkit.stages.begin import join_plan
-from shardkit.stages.compare import compare
-from shardkit.stages.endings import UNRECORDED, check_limit, nothing_packed, up_to_date
+from shardkit.planning.balance import shard_numbers
+from shardkit.planning.levelling import Share
+from shardkit.reading.key_tables import stored_exclusions
+from shardkit.sources.base import Inventory
+from shardkit.sources.option_files import read_exclusions
+from shardkit.stages import plan_rounds, plan_steps
+from shardkit.stages.compare import stored_rows
 from shardkit.stages.job import Run
-from shardkit.stages.plan_files import write_plan_files
-from shardkit.stages.summary import SplitSummary, Summary
-from shardkit.storage import Store, is_remote, open_store, request_price
+from shardkit.stages.listing import Listing, gathered, is_small, listing_parts, size_of, tables_of
+from shardkit.stages.plan_files import write_part
+from shardkit.stages.plan_rounds import Round
+from shardkit.stages.shelf import Shelf
+
+__all__ = ["Round", "listing_parts", "plan", "plan_here", "shelf_for", "start_plan"]
 
 
-def listing_parts(run: Run, count: int) -> list[Any]:
-    """Return nothing when a stored plan makes listing needless."""
-    return [] if run.plan else run.source.parts(count)
+def plan(run: Run, listings: Iterable[Listing]) -> Run:
+    """Store a plan and claim the next commit for it, or find that there is nothing to write.
+
+    This runs every task in this process. An engine spreads them.
+    """
+    shelf = shelf_for(run)
+    return plan_here(run, listings, shelf, lambda step: [task() for task in step.tasks])
 
 
-def plan(run: Run, listings: Iterable[pa.Table]) -> Run:
-    """Store a plan and claim the next commit for it, or find that there is nothing to write."""
+def plan_here(
+    run: Run, listings: Iterable[Listing], shelf: Shelf, run_tasks: Callable[[Round], list[Any]]
+) -> Run:
+    """Take the rounds in turn. No task is repeated after its round, so files can go early."""
+    untouched = False  # which spares a small pack the requests to clear the shelf
+    try:
+        step = start_plan(run, listings, shelf)
+        untouched = isinstance(step, Run)
+        while isinstance(step, Round):
+            shelf.remove(step.spent)
+            step = step.then(run_tasks(step))
+        return step
+    finally:
+        if not untouched:
+            with suppress(StorageError):  # which must not hide the run's own error
+                shelf.clear()
+
+
+def shelf_for(run: Run) -> Shelf:
+    """Return the shelf of a run whose tasks are all on this machine."""
+    job = run.job
+    return Shelf.on_this_machine(job.id) if job.options.dry_run else Shelf.of(job, run.version)
+
+
+def start_plan(run: Run, listings: Iterable[Listing], shelf: Shelf) -> Run | Round:
+    """Plan a source of one part, or return the first round of tasks for a larger one."""
     if run.plan and run.source.kind != "rows":
         return run
-    protocol = CommitProtocol(run.job.store)
-    manifest = find_manifest(protocol.store) if run.version > 1 else None
-    base = manifest and manifest.at(run.version - 1)
-    selection = _select(run, base, listings)
-    if base and not run.options.append:
-        return replace(run, summary=_check_finished(run, base, selection))
-    if base:
-        selection.drop_stored(compare(run, base, selection))
-    selection.finish()
-    run = replace(run, reading=selection.reading)
-    if run.plan:
-        stored = protocol.read_plan(run.plan)
-        return join_plan(run, stored, selection.fingerprint) if stored else run
-    if not selection.shards:
-        return replace(run, summary=_nothing_to_add(run, base, selection))
-    check_limit(selection.images(), selection.skipped(), selection.examples(), run.options)
-    if run.options.dry_run:
-        return replace(run, summary=_forecast(run, selection))
-
-    ours = new_id(run.version)
-    try:
-        held = protocol.claim(_stored_plan(protocol.store, ours, run, base, selection))
-    except StorageError:
-        state, held, _ = protocol.claim_on(run.version)
-        # If nobody holds the commit, the error is real. Otherwise the winner has deleted our
-        # files, and we go on with its plan.
-        if state in (State.UNCLAIMED, State.ABORTED):
-            protocol.store.delete_tree(folder_of(ours))
-            raise
-    if held == ours:
-        return replace(run, plan=ours)
-    protocol.store.delete_tree(folder_of(ours))
-    if stored := protocol.read_plan(held):
-        return join_plan(run, stored, selection.fingerprint)
-    raise ShardkitError(f"Another pack has just committed to {run.job.dest}. Run this one again.")
+    listed = gathered(run.source, listings, shelf)
+    if not is_small(run.source, sum(map(size_of, listed)), shelf):
+        return plan_rounds.first_round(run, listed, shelf, _at_once)
+    base = plan_steps.base_of(run)
+    inventory = run.source.inventory(tables_of(listed, shelf), base.meta if base else {})
+    return _at_once(run, base, inventory)
 
 
-def _select(run: Run, base: Manifest | None, listings: Iterable[pa.Table]) -> Selection:
-    """Read the source's table and the files that options name, and start the selection."""
-    options, source = run.options, run.source
-    inventory = source.inventory(listings, base.meta if base else {})
-    inventory = annotated(inventory, source.root, options, base.meta if base else {})
+def _at_once(run: Run, base: Manifest | None, inventory: Inventory) -> Run:
+    options, store = run.options, run.job.store
     if not len(inventory.table):
-        if source.kind == "folder":  # it may be a dataset that has lost its manifest
-            check_not_lost(open_store(run.job.sources[0], options.access))
-        raise no_images(run.job.sources, source.kind, inventory.ignored)
+        raise plan_steps.empty_source(run, inventory.ignored)
     exclusions = read_exclusions(options.exclude, options) if options.exclude else set()
-    selection = Selection(inventory, source, options, base, listed_classes(options), exclusions)
-    if selection.has_new_class_names():  # so most appends are spared a pass over the key tables
-        earlier = stored_exclusions(run.job.store, base.commits) if base else set()
-        selection.drop_false_labels(earlier)
-    if options.stratify:
-        wanted = ["key", "split", "label", "shard", "group", "reason", "detail"]
-        wanted += [keys.META_PREFIX + keys.LABEL_SETS] * bool(options.multi_label)
-        commits = [
-            c for c in (base.commits if base else ()) if "split" in recorded_options.shaped_by(c)
-        ]
-        selection.stratify(rows for c in commits for rows in commit_keys(run.job.store, c, wanted))
-    return selection
+    earlier = cache(lambda: stored_exclusions(store, base.commits) if base else set())
+    selection = plan_steps.select(run, base, inventory, exclusions, earlier)
+    tally = plan_steps.sift(run, base, selection, stored_rows(run, base) if base else ())
+    run, verdict = plan_steps.decide(run, base, selection, tally)
+    if verdict is None:
+        return run
 
-
-def _check_finished(run: Run, base: Manifest, selection: Selection) -> Summary:
-    """Answer a pack without --append into a dataset: it is up to date, or this raises."""
-    comparison = compare(run, base, selection)
-    selection.require_stored(comparison, run.job.dest)
-    if future := selection.future_exclusions:
-        future = future - stored_exclusions(run.job.store, base.commits)
-    warnings = not_in_source(future)
-    if future or comparison.has_new_exclusions():
-        warnings.append(UNRECORDED.format("--exclude"))
-    return up_to_date(run, base, selection.ignored, len(selection.found), warnings)
-
-
-def _nothing_to_add(run: Run, base: Manifest | None, selection: Selection) -> Summary:
-    """End a run that has no image to write. That is an error if it skipped new ones."""
-    if base is None or selection.images():
-        raise nothing_packed(selection.skipped(), selection.examples())
-    found, warnings = selection.found, list(selection.found.warnings)
-    if run.options.exclude and (len(found) or selection.future_exclusions):
-        warnings.append(UNRECORDED.format("--exclude"))
-    if run.options.classes and selection.classes != base.classes:
-        warnings.append(UNRECORDED.format("--classes"))
-    return up_to_date(run, base, selection.ignored, selection.known + len(found), warnings)
-
-
-def _stored_plan(
-    store: Store, name: str, run: Run, base: Manifest | None, selection: Selection
-) -> Plan:
-    tasks, key_table = write_plan_files(store, name, selection)
-    options = recorded_options.recorded(run.options) | run.handed_on
-    if rare := extensions.rare_among(selection.found.table["key"]):
-        options["extensions"] = sorted(rare.union(run.options.extensions or ()))
-    return Plan(
-        id=name,
-        job=run.job.id,
-        dataset=base.id if base else unique() + unique(),
-        version=run.version,
-        request=run.request,
-        fingerprint=selection.fingerprint,
-        source=list(run.job.sources),
-        kind=run.source.kind,
-        root=run.source.root,
-        options=options,
-        codecs=recorded_options.codecs(),
-        classes=selection.classes,
-        meta=selection.found.meta,
-        images=selection.images(),
-        skipped=selection.skipped(),
-        examples=selection.examples(),
-        ignored=selection.ignored,
-        known=selection.known,
-        warnings=selection.found.warnings,
-        tasks=tasks,
-        keys=(key_table,),
-    )
-
-
-def _forecast(run: Run, selection: Selection) -> Summary:
-    splits = {}
-    for split, group in groupby(selection.shards, lambda shard: shard.split):
-        shards = list(group)
-        splits[split] = SplitSummary.of([len(s.rows) for s in shards], [s.bytes for s in shards])
-    reads = writes = 0
-    if is_remote(run.source.root):
-        reads += sum(len(shard.rows) for shard in selection.shards)
-        writes += (
-            len(selection.found) + selection.known + sum(selection.ignored.values())
-        ) // 1000 + 1
-    if is_remote(run.job.dest):  # a task stores and moves three files, and leaves a receipt
-        reads, writes = (
-            reads + 8 * len(selection.shards) + 20,
-            writes + 7 * len(selection.shards) + 20,
-        )
-    requests = {"reads": reads, "writes": writes, "dollars": request_price(reads, writes)}
-    return Summary(
-        status="dry_run",
-        dest=run.job.dest,
-        version=run.version - 1,
-        splits=splits,
-        skipped=dict(sum(map(Counter, selection.skipped().values()), Counter[str]())),
-        ignored=selection.ignored,
-        known=selection.known,
-        classes=selection.classes,
-        meta=selection.found.meta,
-        warnings=selection.found.warnings,
-        reading=selection.reading,
-        requests=requests if writes else None,
-    )
+    chosen = selection.chosen()
+    chosen.number_labels(verdict.numbers)
+    weights = chosen.weights(verdict.classes, options.resize)
+    totals = {split: (len(sizes), int(sizes.sum())) for split, sizes in weights.items()}
+    recorded = recorded_options.recorded(options)
+    numbers = shard_numbers(totals, chosen.found.splits, recorded, base, verdict.warnings)
+    chosen.deal(weights, {split: Share(own=shards) for split, shards in numbers.items()})
+    ours = new_id(run.version)
+    return plan_steps.claim(run, base, verdict, ours, lambda: [write_part(run, ours, chosen)])

@@ -38,6 +38,10 @@ class Host:
             yield listed, files
         self.progress.stage("Planning")
 
+    def plan_all(self, tasks: Sequence[steps.PlanTask]) -> list[steps.Planned]:
+        with engine.stopping_on_error(self.pool):
+            return list(self.pool.map(_plan, tasks))
+
     def write_all(self, run: Run, tasks: Sequence[WriteTask]) -> list[dict[str, int]]:
         engine.announce(run, len(tasks), self.progress)
         self.progress.stage("Packing", sum(task.records for task in tasks))
@@ -61,6 +65,10 @@ def hosting(job: Job, progress: Progress) -> Iterator[Host]:
 
 def _list(job: Job, task: steps.ListTask, _: Attempt) -> tuple[steps.Listed, int]:
     return steps.list_parts(job, task)
+
+
+def _plan(task: steps.PlanTask, _: Attempt) -> steps.Planned:
+    return steps.plan_task(task)
 
 
 def write_task(task: WriteTask, attempt: Attempt) -> dict[str, int]:

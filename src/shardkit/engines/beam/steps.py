@@ -8,6 +8,7 @@ so that the runner tries again.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,23 +17,19 @@ import pyarrow as pa
 from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.commit.work_files import folder_of, unique
 from shardkit.errors import ShardkitError, StorageError
-from shardkit.format.index import open_parquet
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources.base import Source
 from shardkit.stages.begin import begin as begin_stage
 from shardkit.stages.commit import commit as commit_stage
 from shardkit.stages.job import Job, Run
-from shardkit.stages.plan import listing_parts
-from shardkit.stages.plan import plan as plan_stage
+from shardkit.stages.listing import Piece, listing_parts, scan, shelved, size_of
+from shardkit.stages.plan import Round, start_plan
+from shardkit.stages.plan_steps import overtaken
 from shardkit.stages.request import preflight
+from shardkit.stages.shelf import Shelf
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask, write_shard, write_tasks
 from shardkit.storage import WORK
-from shardkit.storage.threads import map_ahead
-from shardkit.writing.sinks import write_parquet
-
-_ROWS_PER_FILE = 250_000
-_READERS = 8
 
 T = TypeVar("T")
 
@@ -56,7 +53,30 @@ class ListTask:
 @dataclass(frozen=True)
 class Listed:
     number: int | None  # of its task; rows from a pipeline have none
-    names: Sequence[str]
+    pieces: Sequence[Piece]
+
+
+@dataclass(frozen=True)
+class Planning:
+    """The one element that carries a round of planning past its tasks."""
+
+    run: Run
+    token: str  # new each time that the round is set up
+    round: Round
+
+
+@dataclass(frozen=True)
+class PlanTask:
+    token: str
+    number: int
+    work: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Planned:
+    token: str
+    number: int
+    result: Any
 
 
 def or_refusal(step: Callable[..., T], *arguments: Any) -> T | ShardkitError:
@@ -79,8 +99,8 @@ def begin(job: Job, listers: int) -> list[Begun | ListTask]:
 
 def list_parts(job: Job, task: ListTask) -> tuple[Listed, int]:
     """Return where the task's listing is stored, and how many files it names."""
-    table = pa.concat_tables(task.source.list_part(part) for part in task.parts)
-    return Listed(task.number, store_listing(job, task.version, table)), len(table)
+    pieces = shelved(task.source, scan(task.source, task.parts), Shelf.of(job, task.version))
+    return Listed(task.number, pieces), sum(map(size_of, pieces))
 
 
 def rows_version(job: Job) -> int:
@@ -94,7 +114,8 @@ def rows_version(job: Job) -> int:
     return version + (state in (State.DECIDED, State.PUBLISHED))
 
 
-def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | WriteTask]:
+def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | Planning | PlanTask]:
+    """Plan a source of one part. For a larger one, return the first round and its tasks."""
     begun, listed = None, {}
     for element in elements:
         if isinstance(element, ShardkitError):
@@ -102,20 +123,67 @@ def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | Write
         if isinstance(element, Begun):
             begun = element
         else:
-            listed[element.names[0] if element.number is None else element.number] = element.names
-    if begun is None or any(number not in listed for number in range(begun.tasks)):
+            first = element.pieces[0].sections[0].file if element.number is None else ""
+            listed[element.number, first] = element.pieces
+    if begun is None or any((number, "") not in listed for number in range(begun.tasks)):
         raise ShardkitError("The runner lost a part of the listing. Use another runner.")
     run = begun.run
-    names = sorted(name for names in listed.values() for name in names)
+    pieces = [piece for task in sorted(listed) for piece in listed[task]]
+    with _unless_overtaken(run):
+        return _elements(run, start_plan(run, pieces, Shelf.of(run.job, run.version)))
+
+
+def plan_task(task: PlanTask) -> Planned:
+    return Planned(task.token, task.number, task.work())
+
+
+def go_on(elements: Iterable[Run | Planning | Planned | ShardkitError]) -> list[Any]:
+    """End a round of planning, and return the next. A run that is planned already passes."""
+    results: dict[tuple[str, int], Any] = {}
+    state: Run | Planning | None = None
+    for element in elements:
+        if isinstance(element, ShardkitError):
+            raise element
+        if isinstance(element, Planned):
+            results[element.token, element.number] = element.result
+        else:
+            state = element
+    if state is None:
+        raise ShardkitError("The runner lost a part of the plan. Use another runner.")
+    if isinstance(state, Run):
+        return [state]
+    # After losing a worker, Dask computes earlier steps again, and mixes their results with the
+    # first ones. Those of another token may come from another listing, so they do not count.
+    with _unless_overtaken(state.run):
+        ours = [
+            results[state.token, number] if (state.token, number) in results else task()
+            for number, task in enumerate(state.round.tasks)
+        ]
+        return _elements(state.run, state.round.then(ours))
+
+
+def with_write_tasks(elements: Iterable[Any]) -> list[Run | WriteTask]:
+    """End the last round."""
+    [run] = go_on(elements)
+    return [run, *write_tasks(run)]
+
+
+def _elements(run: Run, step: Run | Round) -> list[Any]:
+    if isinstance(step, Run):
+        return [step]
+    token = unique()
+    tasks = [PlanTask(token, number, task) for number, task in enumerate(step.tasks)]
+    return [Planning(run, token, step), *tasks]
+
+
+@contextmanager
+def _unless_overtaken(run: Run) -> Iterator[None]:
     try:
-        run = plan_stage(run, _load_listings(run.job, names))
+        yield
     except StorageError:
         if (manifest := find_manifest(run.job.store)) and manifest.version >= run.version:
-            raise ShardkitError(  # and its commit swept the listings away
-                f"Another pack has just committed to {run.job.dest}. Run this one again."
-            ) from None
+            raise overtaken(run) from None  # and its commit swept the shelf
         raise
-    return [run, *write_tasks(run)]
 
 
 def write(task: WriteTask, threads: int = 1) -> dict[str, int]:
@@ -137,27 +205,13 @@ def commit(job: Job, outcome: Run | ShardkitError) -> Summary | ShardkitError:
     return or_refusal(commit_stage, outcome) if isinstance(outcome, Run) else outcome
 
 
-# Listings travel to the planner as Parquet in the destination's work folder, not through Beam.
-
-
-def store_listing(job: Job, version: int, table: pa.Table) -> list[str]:
-    """Return the names of new files that hold `table`. They last until commit `version` at most."""
-    store, names = job.store, []
-    for start in range(0, max(len(table), 1), _ROWS_PER_FILE):
-        rows = table.slice(start, _ROWS_PER_FILE)
-        names.append(f"{folder_of(f'{version:05d}-{job.id}')}/{unique()}.parquet")
-        groups = [rows] if len(rows) else []
-        write_parquet(store, names[-1], table.schema, groups, {"compression": "zstd"})
-    return names
-
-
-def _load_listings(job: Job, names: Iterable[str]) -> Iterator[pa.Table]:
-    for data in map_ahead(job.store.read, names, threads=_READERS):
-        yield open_parquet(pa.BufferReader(data)).read(use_threads=False)
+def store_rows(job: Job, version: int, table: pa.Table) -> Listed:
+    """Put rows from a pipeline on the shelf, where they last until commit `version` at most."""
+    return Listed(None, shelved(None, [table], Shelf.of(job, version)))
 
 
 def clear_listings(job: Job) -> None:
-    """Remove every listing of this job, also those of attempts that the runner dropped."""
+    """Remove all that this job has on the shelf, also what dropped attempts left there."""
     store = job.store
     for child in store.children(WORK):
         if child.endswith(f"-{job.id}/"):

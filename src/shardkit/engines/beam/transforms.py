@@ -1,8 +1,9 @@
 """The pipeline: one straight line with no side inputs, which every runner gets right.
 
-Begin -> List -> Plan -> WriteShard -> Commit -> Conclude
+Begin -> List -> Plan -> (PlanPart -> EndRound) x 3 -> WriteShard -> Commit -> Conclude
 
-Elements name work; images and listings stay in storage.
+Elements name work; images and listings stay in storage. A source of one part is planned in Plan,
+and its run passes through the three rounds untouched.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,11 +24,11 @@ from shardkit.sources.containers import rows as byte_rows
 from shardkit.sources.containers.spool import SEGMENT_BYTES
 from shardkit.sources.lists import rows_table
 from shardkit.stages.job import Job, Location, Run
+from shardkit.stages.plan_rounds import ROUNDS
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask
 from shardkit.storage import available_cores, canonical
 
-PLANNING_RAM = "24GB"  # enough for the most images that one run takes
 _LISTERS = 16  # on a cluster; each of them keeps 32 pages of a bucket in flight
 _ROWS_PER_BATCH = 50_000
 
@@ -81,12 +82,7 @@ class PackRows(beam.PTransform):  # type: ignore[misc]
 
 def pack_source(pipeline: Any, job: Job, report_name: str | None = None) -> Any:
     """Add the job. The outcome is also left in the destination, as `report_name`."""
-    listed = (
-        _begin(pipeline, job)
-        | "SpreadListing" >> _Spread()
-        # One task may get most of a lopsided source.
-        | "List" >> _step(ListSource(job)).with_resource_hints(min_ram=PLANNING_RAM)
-    )
+    listed = _begin(pipeline, job) | "SpreadListing" >> _Spread() | "List" >> _step(ListSource(job))
     return _pack(listed, job, report_name)
 
 
@@ -97,8 +93,7 @@ def _begin(pipeline: Any, job: Job) -> Any:
     return (
         pipeline
         | "Start" >> beam.Create(range(_SEEDS), reshuffle=False)
-        # It reads whole list files.
-        | "Begin" >> _step(Begin(job)).with_resource_hints(min_ram=PLANNING_RAM)
+        | "Begin" >> _step(Begin(job))
     )
 
 
@@ -106,10 +101,18 @@ def _pack(listed: Any, job: Job, report_name: str | None) -> Any:
     # A cluster runs a task on each core. A runner in this process runs one task at a time.
     alone = isinstance(listed.pipeline.runner, FnApiRunner | SwitchingDirectRunner)
     threads = job.options.workers or (available_cores() if alone else 1)
+    planned = listed | "GatherListing" >> _Gather() | "Plan" >> _step(Plan(job, steps.plan))
+    for number in range(1, ROUNDS + 1):
+        end = steps.with_write_tasks if number == ROUNDS else steps.go_on
+        planned = (
+            planned
+            | f"SpreadRound{number}" >> _Spread()
+            | f"PlanPart{number}" >> _step(PlanPart(job))
+            | f"AwaitRound{number}" >> _Gather()
+            | f"EndRound{number}" >> _step(Plan(job, end))
+        )
     return (
-        listed
-        | "GatherListing" >> _Gather()
-        | "Plan" >> _step(Plan(job)).with_resource_hints(min_ram=PLANNING_RAM)
+        planned
         | "SpreadShards" >> _Spread()
         | "WriteShard" >> _step(WriteShard(job, report_name, threads))
         | "AwaitShards" >> _Gather()
@@ -215,19 +218,38 @@ class StoreRows(_Step):
             table = rows_table(rows, options)
         else:
             table = byte_rows.listing_of(rows, options, self.job.spool(self.version))
-        names = steps.store_listing(self.job, self.version, table)
         _count("files_listed", len(rows))
-        return steps.Listed(None, names)
+        return steps.store_rows(self.job, self.version, table)
 
 
 class Plan(_Step):
+    def __init__(self, job: Job, step: Callable[[Iterable[Any]], list[Any]]) -> None:
+        super().__init__(job)
+        self.step = step
+
     def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[Any]:
-        planned = steps.or_refusal(steps.plan, group[1])
+        planned = steps.or_refusal(self.step, group[1])
         if isinstance(planned, ShardkitError):
             yield planned
         else:
-            _count("shards_planned", len(planned) - 1)
+            _count("shards_planned", sum(isinstance(one, WriteTask) for one in planned))
             yield from planned
+
+
+class PlanPart(_Step):
+    def process(self, element: Any) -> Iterator[Any]:
+        if not isinstance(element, steps.PlanTask):
+            yield element
+        elif host_of(self.job):
+            self.held.append(element)
+        else:
+            yield steps.or_refusal(steps.plan_task, element)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self.held and (host := host_of(self.job)):
+            done = steps.or_refusal(host.plan_all, self.held)
+            results = [done] if isinstance(done, ShardkitError) else done
+            yield from map(GlobalWindows.windowed_value, results)
 
 
 class WriteShard(_Step):

@@ -1,8 +1,9 @@
-"""The stages on a pool of processes. Listings come back through pipes and are never stored."""
+"""The stages on a pool of processes. A listing of one part comes through pipes, unstored."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,9 @@ from shardkit.sources.base import Source
 from shardkit.stages.begin import begin
 from shardkit.stages.commit import commit
 from shardkit.stages.job import Job, Run
-from shardkit.stages.plan import listing_parts
-from shardkit.stages.plan import plan as plan_stage
+from shardkit.stages.listing import Listing, drained, gathered, listing_parts, scan, size_of
+from shardkit.stages.plan import Round, plan_here, shelf_for
+from shardkit.stages.shelf import Shelf
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask, write_shard, write_tasks
 
@@ -30,7 +32,9 @@ _LONG_JOB_BYTES = 10**10
 
 def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
     run = begin(job)
-    run = plan_stage(run, _listings(run, pool, progress))
+    shelf = shelf_for(run)
+    listings = _listings(run, shelf, pool, progress)
+    run = plan_here(run, listings, shelf, partial(_run_round, pool, progress))
     if tasks := write_tasks(run):
         announce(run, len(tasks), progress)
         progress.stage("Packing", sum(task.records for task in tasks))
@@ -39,14 +43,35 @@ def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
     return commit(run)
 
 
-def _listings(run: Run, pool: Pool, progress: Progress) -> Iterator[pa.Table]:
+def _listings(run: Run, shelf: Shelf, pool: Pool, progress: Progress) -> Iterator[Listing]:
     for notice in run.notices():
         progress.note(notice)
     progress.stage("Listing", unit="files")
-    for table in pool.map(partial(_list, run.source), listing_parts(run, pool.size)):
-        progress.advance(len(table))
-        yield table
+    with stopping_on_error(pool):
+        for listed in pool.map(partial(_list, run.source, shelf), listing_parts(run, pool.size)):
+            progress.advance(sum(map(size_of, listed)))
+            yield from drained(listed)
     progress.stage("Planning")
+
+
+def _run_round(pool: Pool, progress: Progress, step: Round) -> list[Any]:
+    progress.stage(step.title, len(step.tasks), "tasks")
+    results = {}
+    with stopping_on_error(pool):
+        for number, result in pool.map(_plan, list(enumerate(step.tasks))):
+            results[number] = result
+            progress.advance(1)
+    return [results[number] for number in range(len(step.tasks))]
+
+
+@contextmanager
+def stopping_on_error(pool: Pool) -> Iterator[None]:
+    """So that no worker writes to the shelf after it has been cleared."""
+    try:
+        yield
+    except BaseException:
+        pool.stop()
+        raise
 
 
 def announce(run: Run, remaining: int, progress: Progress) -> None:
@@ -58,8 +83,14 @@ def announce(run: Run, remaining: int, progress: Progress) -> None:
                 progress.note(f"Warning: {warning}")
 
 
-def _list(source: Source, part: Any, _: Attempt) -> pa.Table:
-    return source.list_part(part)
+def _list(source: Source, shelf: Shelf, part: Any, _: Attempt) -> list[Listing]:
+    return gathered(source, scan(source, [part]), shelf)
+
+
+def _plan(task: tuple[int, Callable[[], Any]], _: Attempt) -> tuple[int, Any]:
+    number, result = task[0], task[1]()
+    pa.default_memory_pool().release_unused()  # the worker may now be idle for long
+    return number, result
 
 
 def write_task(task: WriteTask, attempt: Attempt) -> None:

@@ -45,7 +45,11 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        workers = [*self._idle, *self._busy]
+        self.stop()
+
+    def stop(self) -> None:
+        """End every worker. A later call starts new ones."""
+        workers, self._idle, self._busy = [*self._idle, *self._busy], [], {}
         for worker in workers:
             worker.kill()  # all at once, since each takes a while to give its memory back
         for worker in workers:
