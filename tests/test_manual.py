@@ -1,26 +1,23 @@
 """The manual's examples run, and what it names exists."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import shardkit
 from shardkit.cli.app import app
 from tests.support import inline
+from tests.support.manual import ROOT, blocks, run
 from tests.support.sources import class_names, jpeg, write_tree
 
-ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # These need data of their own, and run beside the tests of their features.
 RUN_ELSEWHERE = {"bench.md", "recipes.md", "tensorflow.md", "training.md", "upkeep.md"}
+RUN_ELSEWHERE |= {"moving.md", "tutorial.md"}  # in tests/slow and tests/frameworks
 
 
 def examples(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+    return blocks(PAGES[page].read_text())
 
 
 @pytest.mark.parametrize("page", sorted(p for p in PAGES.keys() - RUN_ELSEWHERE if examples(p)))
@@ -30,14 +27,9 @@ def test_the_examples_run(page, tmp_path, gcs):
     write_tree(tmp_path / "more-photos", {"cat/a.jpg": jpeg(1), "dog/b.jpg": jpeg(2)})
     if page == "format.md":
         inline.pack(tmp_path / "photos", tmp_path / "shards")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for language, code in examples(page):
         code = re.sub(r"(shardkit bench .*)", r"\1 --seconds 2 --readers python", code)
-        program = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
-        result = subprocess.run(
-            [*program, code], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert result.returncode == 0, code + result.stderr
+        run(language, code, tmp_path)
 
 
 def test_the_reference_names_every_flag_and_public_name():
