@@ -20,8 +20,10 @@ from shardkit.format.keys import META_PREFIX
 _FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"  # tags of length-delimited fields
 _EXACT = "meta_float64/"
 _IMAGE_NAME = b"\x0a\x0dimage/encoded"
+_VARINT = re.compile(rb"[\x80-\xff]*[\x00-\x7f]")
 
 
+@lru_cache(maxsize=32_768)  # lists of tokens repeat their numbers
 def _varint(number: int) -> bytes:
     if number < 0x80:
         if number >= 0:
@@ -48,7 +50,7 @@ def _bytes_feature(name: str, values: Sequence[bytes]) -> bytes:
 
 
 def _int_feature(name: str, values: Sequence[int]) -> bytes:
-    packed = b"".join([_varint(value) for value in values])
+    packed = b"".join(map(_varint, values))
     return _feature(name, _THIRD, packed and _field(_FIRST, packed))
 
 
@@ -183,7 +185,7 @@ class Contents(NamedTuple):
 
 # A record as `head_of` and `tails_of` write it. V stands for a varint.
 _HEAD, _KEY, _NUMBERS = (
-    re.compile(pattern.replace(b"V", rb"[\x80-\xff]*[\x00-\x7f]"), re.DOTALL).match
+    re.compile(pattern.replace(b"V", _VARINT.pattern), re.DOTALL).match
     for pattern in (
         rb"\nV\nV\n.image/encoded\x12V\nV\n(V)",
         rb"\nV\n.image/filename\x12V\nV\n(V)",
@@ -221,11 +223,8 @@ def _values(fields: list[bytes], kind: str, float_code: str) -> list[Any]:
     if "float" in kind:
         return [value for (value,) in struct.iter_unpack("<" + float_code, b"".join(fields))]
     if "int" in kind or kind == "bool":
-        packed, at, numbers = b"".join(fields), 0, []
-        while at < len(packed):
-            number, at = read_varint(packed, at)
-            numbers.append(bool(number) if kind == "bool" else number - (number >> 63 << 64))
-        return numbers
+        numbers = map(_number, _VARINT.findall(b"".join(fields)))
+        return list(map(bool, numbers) if kind == "bool" else numbers)
     if kind == BYTES:
         return fields
     return [json.loads(field) if kind == "json" else field.decode() for field in fields]
