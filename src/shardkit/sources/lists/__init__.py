@@ -20,7 +20,7 @@ __all__ = ["ListSource", "RowsSource", "TableSource", "format_of", "is_list_name
 
 _FORMATS = {
     "csv": "csv", "tsv": "tsv", "txt": "text", "lst": "text",
-    "json": "json", "jsonl": "json", "ndjson": "json", "parquet": "parquet",
+    "json": "json", "jsonl": "json", "ndjson": "json", "manifest": "json", "parquet": "parquet",
 }  # fmt: skip
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.keys import META_PREFIX
@@ -17,199 +16,142 @@ from shardkit.options import PackOptions
 from shardkit.sources.base import Inventory
 from shardkit.sources.columns import codes, flags
 from shardkit.sources.folder_layout import read_folders
-from shardkit.sources.lists import labels, splits
-from shardkit.sources.lists.cells import FLOAT, TEXT, Column, all_match, joined, matches, whole
-from shardkit.sources.lists.paths import Mask, Paths, match, parents, resolve
-from shardkit.sources.lists.roles import Roles, columns_named, holds_paths, squeezed
+from shardkit.sources.lists import cells, labels, splits
+from shardkit.sources.lists.cells import TEXT, Column, Mask, Numbers, all_match, joined, matches
+from shardkit.sources.lists.paths import Paths, match, parents
+from shardkit.sources.lists.roles import Roles, columns_named, squeezed
 from shardkit.sources.lists.sheet import Sheet
-from shardkit.sources.option_files import listed_classes
 from shardkit.storage import listing
 from shardkit.text import counted, some
 
 _NUMERIC = r"[-+]?\p{Nd}+(?:[.,\p{Zs}]\p{Nd}+)*(?:[eE][-+]\d+)?"
 
 
-class Rows(NamedTuple):
-    """A sheet whose columns have their roles and whose paths lie under the root."""
-
-    paths: Paths
-    roles: Roles
-    warnings: list[str]
-    homes: Sequence[str] = ()  # the name of each list's folder
-    homes_are_splits: bool = False
-
-
-def prepare(
-    sheet: Sheet, roles: Roles, root: str, options: PackOptions, folders: Sequence[str] = ()
-) -> Rows:
-    has_path, warnings = flags(sheet.text(roles.path).is_valid()), []
-    if not has_path.any():
-        raise ShardkitError(
-            f"Column {roles.path!r} of {sheet.title} is empty. Name the column of image paths "
-            "with --path-column."
-        )
-    if not has_path.all():
-        count, first = counted(int((~has_path).sum()), "row"), sheet.place(has_path.argmin())
-        warnings.append(f"Left out {count} without a path, starting with {first}.")
-    if sheet.fields and not options.path_column and not holds_paths(sheet, roles.path):
-        for name in [name for name in sheet.fields if holds_paths(sheet, name)][:1]:
-            warnings.append(
-                f"The images were found by column {roles.path!r}, though {name!r} has file names. "
-                f"If those are the images, give --path-column {shlex.quote(name)}."
-            )
-    return Rows(resolve(sheet.keep(has_path), roles.path, root, options, folders), roles, warnings)
-
-
 def assemble(
-    rows: Rows, files: pa.Table, options: PackOptions, known_meta: Mapping[str, str]
+    paths: Paths,
+    roles: Roles,
+    files: pa.Table,
+    known_meta: Mapping[str, str],
+    homes: Sequence[str] = (),
+    homes_are_splits: bool = False,
 ) -> Inventory:
-    sheet, roles, warnings = rows.paths.sheet, rows.roles, list(rows.warnings)
-    found, unlisted = match(rows.paths, files, options, warnings)
-    keys, absent = pc.coalesce(found["name"], rows.paths.names), flags(found["name"].is_null())
-    first = _first_rows(keys)
+    """`files` is a listing, and `homes` has the name of each list's folder."""
+    sheet, options = paths.sheet, paths.options
+    found, unlisted = match(paths, files)
+    keys, absent = pc.coalesce(found["name"], paths.names), flags(found["name"].is_null())
+    first = cells.positions(keys, keys)  # for each row, the first that has its key
     is_first = first == np.arange(len(sheet))
-    inventory = Inventory(
-        None, {"not in the list": unlisted} if unlisted else {}, warnings=warnings
-    )
-    inventory.roles["path"] = f"column {roles.path!r}, under {rows.paths.root}"
+    origins = {"path": f"column {roles.path!r}, under {paths.root}"}
 
-    columns: dict[str, Any] = {"key": keys}
-    label, split = _label_and_split(rows, keys, options, inventory)
-    if split is not None:
-        columns["split"] = split
-    split_codes = np.zeros(len(sheet), np.int32) if split is None else codes(split)[0]
-    unlabelled = np.zeros(len(sheet), bool)
-    if label and options.multi_label:
-        columns["labels"] = _label_sets(label, first, split_codes, warnings, sheet)
-    elif label:
-        columns["label"] = label.names
-        if roles.label and not options.labels:
-            classes, written = set(listed_classes(options) or ()), sheet.text(roles.path)
-            columns["label"] = labels.without_false_labels(
-                sheet, label.names, written, absent, classes
-            )
-        has_label = flags(columns["label"].is_valid())
-        unlabelled = np.isin(split_codes, np.unique(split_codes[has_label])) & ~has_label
-    if label and (short := sheet.rows["short"]).any() and not options.labels:
-        warnings.append(
-            f"Took the last columns to be empty in {counted(int(short.sum()), 'row')} with fewer "
-            f"cells than the header, starting with {sheet.place(short.argmax())}."
-        )
-    if roles.group:
-        groups = whole(sheet.text(roles.group))
-        if groups.null_count:
-            warnings.append(
-                f"Column {roles.group!r} is empty in {counted(groups.null_count, 'row')}, starting "
-                f"with {sheet.place(flags(groups.is_null()).argmax())}. Each is a group of its own."
-            )
-        columns["group"] = pc.coalesce(groups, keys)
-        inventory.roles["group"] = f"column {roles.group!r}"
-    columns |= _meta(sheet, roles, first, options, known_meta, inventory)
-    refuse_conflicts(sheet, {n: values for n, values in columns.items() if n != "labels"}, first)
-
-    usable = ~absent & flags(found["problem"].is_null())
-    columns["size"] = pc.if_else(usable, found["size"], -1)
-    columns["version"] = pc.if_else(usable, found["version"], 0)
-    if (unlabelled := unlabelled & usable & is_first).any():
-        warnings.append(
-            f"Skipping {counted(int(unlabelled.sum()), 'image')} without a label in a labelled "
-            f"split: {some(sheet.places(np.flatnonzero(unlabelled)[:4]).to_pylist())}."
-        )
-    table = pa.table(columns | _reasons(sheet, found["problem"], ~usable | unlabelled, unlabelled))
-    inventory.table = table if is_first.all() else table.filter(is_first)
-    return inventory
-
-
-def _label_and_split(
-    rows: Rows, keys: Any, options: PackOptions, inventory: Inventory
-) -> tuple[labels.Labels | None, Any]:
-    sheet, roles, warnings = rows.paths.sheet, rows.roles, inventory.warnings
-    label, split, origin = None, None, "the folders in the paths"
+    label, split, split_origin = None, None, "the folders in the paths"
     if options.labels in ("top", "parent", "path"):
-        split, names, origins = read_folders(parents(keys), "", options, warnings)
-        label = labels.Labels(np.arange(len(sheet)), names, origins.get("label", ""))
+        split, names, said = read_folders(parents(keys), "", options, sheet.warnings)
+        label = labels.Labels(np.arange(len(sheet)), names, said.get("label", ""))
         split = split.cast(TEXT) if split.null_count < len(split) else None
-    elif roles.label or roles.indicators or options.label_pattern:
-        label = labels.read_labels(sheet, roles, keys, options, warnings)
+    elif roles.labels or options.label_pattern:
+        label = labels.read_labels(sheet, roles.labels, keys, options)
     if label and (label.classes or label.names.null_count < len(label.names)):
-        inventory.roles["label"], inventory.classes = label.origin, label.classes
+        origins["label"] = label.origin
     else:
-        label, ways = None, [] if options.labels else labels.ways_to_label(sheet, roles, keys)
-        problem = f"No image of {sheet.title} has a label. {'; '.join(ways)}{'.' * bool(ways)}"
-        if options.multi_label and not options.append:
-            raise UsageError(problem)
-        warnings += [problem] * bool(ways)
+        label = None
+        _point_out_labels(sheet, roles, keys, options)
 
     if roles.split:
-        split, origin = sheet.text(roles.split), f"column {roles.split!r}"
+        split, split_origin = sheet.text(roles.split), f"column {roles.split!r}"
     elif options.split_map:
-        split, origin = splits.by_place(sheet, keys, options), "the names of lists or folders"
-    elif split is None and rows.homes_are_splits:
-        split = splits.by_split_folder(sheet, keys, rows.homes)
+        split = splits.by_place(sheet, keys, options.split_map)
+        split_origin = "the names of lists or folders"
+    elif split is None and homes_are_splits:
+        split = splits.by_split_folder(sheet, keys, homes)
+    split = None if split is None else splits.read_splits(sheet, split, roles.split, options)
+    columns: dict[str, Any] = {"key": keys}
     if split is not None:
-        split = splits.read_splits(sheet, split, roles.split or "", options, warnings)
-    if split is not None:
-        inventory.roles["split"] = origin
+        columns["split"], origins["split"] = split, split_origin
     elif not options.split_name:
-        warnings += splits.unread_splits(sheet, roles, keys, rows.homes, options)
-    return label, split
+        splits.warn_of_unread_splits(sheet, roles, keys, homes, options)
+
+    usable, unlabelled = ~absent & flags(found["problem"].is_null()), np.zeros(len(sheet), bool)
+    if label:
+        in_split, names = np.zeros(len(sheet)) if split is None else codes(split)[0], label.names
+        if options.multi_label:
+            names = _label_sets(sheet, label, first, in_split)
+        elif len(roles.labels) == 1:
+            names = labels.without_false_labels(paths, names, absent)
+        columns["labels" if options.multi_label else "label"] = names
+        has_label = flags(names.is_valid())
+        unlabelled = np.isin(in_split, np.unique(in_split[has_label])) & ~has_label & usable
+    if label and not options.labels:
+        short = "Took the last columns to be empty in {rows} with fewer cells than the header"
+        sheet.warn_of(sheet.rows["short"], short)
+    if roles.group:
+        groups, origins["group"] = cells.whole(sheet.text(roles.group)), f"column {roles.group!r}"
+        sheet.warn_of(flags(groups.is_null()), "The group is blank, and so its own, in {rows}")
+        columns["group"] = pc.coalesce(groups, keys)
+    kinds, meta = _meta(sheet, roles.meta, first, options, known_meta)
+    columns |= meta
+    refuse_conflicts(sheet, {n: values for n, values in columns.items() if n != "labels"}, first)
+
+    columns["size"] = pc.if_else(usable, found["size"], -1)
+    columns["version"] = pc.if_else(usable, found["version"], 0)
+    table = pa.table(columns | _reasons(sheet, found["problem"], ~usable, unlabelled & is_first))
+    table = table if is_first.all() else table.filter(is_first)
+    ignored = {"not in the list": unlisted} if unlisted else {}
+    classes = label.classes if label else None
+    return Inventory(table, ignored, kinds, classes, sheet.warnings, roles=origins)
 
 
-def _label_sets(
-    label: labels.Labels, first: Any, split: Any, warnings: list[str], sheet: Sheet
-) -> pa.ListArray:
-    """Return each image's classes, at its first row. In a split without any, it has no list."""
+def _point_out_labels(sheet: Sheet, roles: Roles, keys: Any, options: PackOptions) -> None:
+    ways = [] if options.labels else labels.ways_to_label(sheet, roles, keys)
+    problem = f"No image of {sheet.title} has a label. {'; '.join(ways)}{'.' * bool(ways)}"
+    if options.multi_label and not options.append:
+        raise UsageError(problem)
+    if ways:
+        sheet.warn(problem)
+
+
+def _label_sets(sheet: Sheet, label: labels.Labels, first: Numbers, split: Any) -> pa.ListArray:
+    """Return each image's classes, at its first row. An image without a label has no list."""
     numbers, names = codes(label.names)
     pairs = np.unique(first[label.rows[numbers >= 0]] * len(names) + numbers[numbers >= 0])
     counts = np.bincount(pairs // max(len(names), 1), minlength=len(first))
-    # Columns of 0 say that an image has none of the classes. Blank cells may say nothing.
-    labelled = np.isin(split, split[counts > 0]) | bool(label.classes)
-    if not label.classes and (bare := labelled & (counts[first] == 0)).any():
-        warnings.append(
-            f"Took a blank label to mean none of the classes in {counted(int(bare.sum()), 'row')}, "
-            f"starting with {sheet.place(bare.argmax())}."
-        )
+    if label.answered is None:
+        labelled = np.isin(split, split[counts > 0])
+        blank = labelled & (counts[first] == 0)
+        sheet.warn_of(blank, "Took a blank label to mean none of the classes in {rows}")
+    else:  # none of the classes is written as zeros, so a blank row says nothing
+        labelled = np.isin(first, first[label.answered])
     offsets = pa.array(np.append(0, counts.cumsum()), pa.int32())
     values = pa.array(names, TEXT).take(pairs % max(len(names), 1))
     return pa.ListArray.from_arrays(offsets, values, mask=pa.array(~labelled))
 
 
 def _meta(
-    sheet: Sheet,
-    roles: Roles,
-    first: NDArray[np.int64],
-    options: PackOptions,
-    known: Mapping[str, str],
-    inventory: Inventory,
-) -> dict[str, Any]:
-    """Return the other columns with their types, which are the dataset's where it has them."""
-    spellings, columns = {name.lower(): name for name in known}, {}
+    sheet: Sheet, titles: Sequence[str], first: Any, options: PackOptions, known: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return the kinds and the values of meta columns. The dataset's own keep their kind."""
+    spellings, kinds, columns = {name.lower(): name for name in known}, dict[str, str](), {}
     asked = {c for n in options.list_columns or () for c in columns_named(sheet, n, "list_columns")}
     commas = _has_decimal_commas(sheet)
-    for title in roles.meta:
+    for title in titles:
         column, name = sheet.column(title), title.removeprefix(META_PREFIX)
         name = spellings.get(name, name) if column.form == "text" else name  # lower-cased before
         if column.empty:
             continue
-        if name in inventory.meta:
+        if name in kinds:
             raise ShardkitError(f"{sheet.title} has two columns for meta/{name}. Rename one.")
-        kind = known.get(name)
-        if squeezed(name) in ("caption", "captions") and (
-            _differing(column.values, first).any()
-            or (kind, column.form) == ("list<string>", "text")
-        ):
-            column = _gathered(column, first, name, as_text=True)
-        elif title in asked:
-            column = _gathered(column, first, name, as_text=kind == "list<string>")
+        kind, caption = known.get(name), squeezed(name) in ("caption", "captions")
+        as_texts = (kind, column.form) == ("list<string>", "text")
+        if title in asked or (caption and (as_texts or _differing(column.values, first).any())):
+            column = _gathered(column, first, name, as_text=caption or as_texts)
         if kind:
             values = _as_known(sheet, column, name, kind)
         else:
             kind, values = column.narrowest(name)
             if column.form == "text" and (doubt := _unclear_number(sheet, title, kind, commas)):
                 kind, values = "string", column.values
-                inventory.warnings.append(f"Column {title!r} is stored as text, because {doubt}.")
-        inventory.meta[name], columns[META_PREFIX + name] = kind, values
-    return columns
+                sheet.warn(f"Column {title!r} is stored as text, because {doubt}.")
+        kinds[name], columns[META_PREFIX + name] = kind, values
+    return kinds, columns
 
 
 def _has_decimal_commas(sheet: Sheet) -> bool:
@@ -227,79 +169,62 @@ def _unclear_number(sheet: Sheet, name: str, kind: str, commas: bool) -> str | N
     if kind == "float" and commas and all_match(sheet.text(name), r"-?[0-9]{1,3}(\.[0-9]{3})*"):
         plain, why = "[^.]*", "may be in thousands, since the list has decimal commas"
     elif kind == "string" and 2 * flags(matches(sample, _NUMERIC)).sum() > len(sample):
-        plain, why = f"[0-9]+|{FLOAT}", "is not a plain number such as 1234.5"
+        plain, why = f"[0-9]+|{cells.FLOAT}", "is not a plain number such as 1234.5"
     else:
         return None
-    odd = np.flatnonzero(flags(pc.invert(matches(sheet.text(name), plain))))
-    shown = (f"{sheet.text(name)[row].as_py()[:80]!r} in {sheet.place(row)} {why}" for row in odd)
-    return next(shown, None)
+    row = pc.index(matches(text := sheet.text(name), plain), False).as_py()
+    return f"{text[row].as_py()[:80]!r} in {sheet.place(row)} {why}" if row >= 0 else None
 
 
-def _gathered(column: Column, first: NDArray[np.int64], name: str, *, as_text: bool) -> Column:
+def _gathered(column: Column, first: Numbers, name: str, *, as_text: bool) -> Column:
     """Return for each row the values of all rows of its image, in their order."""
-    kind, values = (
-        ("string", column.values) if as_text and column.form == "text" else column.narrowest(name)
-    )
+    as_written = as_text and column.form == "text"
+    kind, values = ("string", column.values) if as_written else column.narrowest(name)
     offsets = pa.array(np.append(0, np.bincount(first, minlength=len(first)).cumsum()), pa.int64())
     ordered = values.take(np.argsort(first, kind="stable")).combine_chunks()
     if kind != "json":
-        return Column(
-            pa.chunked_array([pa.LargeListArray.from_arrays(offsets, ordered)]), "typed"
-        ).take(first)
-    items = pc.binary_join(
-        pa.LargeListArray.from_arrays(offsets, ordered.fill_null("null")), pa.scalar(",", TEXT)
-    )
+        lists = pa.LargeListArray.from_arrays(offsets, ordered)
+        return Column(pa.chunked_array([lists]), "typed").take(first)
+    lists = pa.LargeListArray.from_arrays(offsets, ordered.fill_null("null"))
+    items = pc.binary_join(lists, pa.scalar(",", TEXT))
     return Column(pa.chunked_array([joined("[", items, "]")]), "json").take(first)
 
 
 def _as_known(sheet: Sheet, column: Column, name: str, kind: str) -> pa.ChunkedArray:
     if kind == "int" and column.form != "typed":
-        column = Column(whole(column.values), column.form)
+        column = Column(cells.whole(column.values), column.form)
     if (values := column.as_kind(kind, name)) is not None:
         return values
-    start, end = 0, len(sheet)
-    while end - start > 1:  # bisect for the first value that does not fit
-        middle = (start + end) // 2
-        fits = column.take(slice(start, middle)).as_kind(kind, name) is not None
-        start, end = (middle, end) if fits else (start, middle)
+    ends = range(1, len(sheet) + 1)
+    row = bisect_left(ends, True, key=lambda n: column.take(slice(n)).as_kind(kind, name) is None)
     raise ShardkitError(
-        f"The dataset stores meta column {name!r} as {kind}, but {sheet.place(start)} has "
-        f"{column.values[start].as_py()!r}. Correct it, rename the column, or leave it out with "
+        f"The dataset stores meta column {name!r} as {kind}, but {sheet.place(row)} has "
+        f"{column.values[row].as_py()!r}. Correct it, rename the column, or leave it out with "
         "--meta-columns."
     )
 
 
-def _first_rows(keys: Any) -> NDArray[np.int64]:
-    """Return for each row the first row that has its key."""
-    return np.asarray(pc.index_in(keys, keys).to_numpy(), np.int64)
-
-
-def _as_text(values: Any) -> Any:
+def _texts(values: Any, rows: Any) -> Any:
     if pa.types.is_dictionary(values.type):
-        return values.cast(TEXT)
-    return Column(values, "typed").as_text("")
+        return values.take(rows).cast(TEXT)
+    return Column(values.take(rows), "typed").as_text("")
 
 
-def _differing(values: Any, first: NDArray[np.int64]) -> Mask:
+def _differing(values: Any, first: Numbers) -> Mask:
     differs, repeats = np.zeros(len(first), bool), np.flatnonzero(first != np.arange(len(first)))
     if len(repeats):
-        one, other = (_as_text(values.take(rows)) for rows in (first[repeats], repeats))
-        differs[repeats] = ~flags(pc.equal(one, other)) & flags(
-            pc.or_(one.is_valid(), other.is_valid())
-        )
+        one, other = _texts(values, first[repeats]), _texts(values, repeats)
+        differs[repeats] = ~flags(pc.equal(one, other)) & flags(pc.coalesce(one, other).is_valid())
     return differs
 
 
-def refuse_conflicts(sheet: Sheet, columns: Mapping[str, Any], first: Any = None) -> Mask:
-    """Raise if a key comes again with other values. Return which rows are their key's first."""
-    first = _first_rows(columns["key"]) if first is None else first
+def refuse_conflicts(sheet: Sheet, columns: Mapping[str, Any], first: Numbers) -> None:
+    """Raise if a row has other values than the `first` row with its key."""
     differing = {name: rows for name, c in columns.items() if (rows := _differing(c, first)).any()}
     for name, rows in differing.items():
         row = int(rows.argmax())
-        one, other = (
-            "empty" if text is None else repr(text[:80])
-            for text in _as_text(columns[name].take([first[row], row])).to_pylist()
-        )
+        texts = _texts(columns[name], [first[row], row]).to_pylist()
+        one, other = ("empty" if text is None else repr(text[:80]) for text in texts)
         lists = ",".join(n.removeprefix(META_PREFIX) for n in differing if META_PREFIX in n)
         ways = ["--multi-label keeps all its labels"] * ("label" in differing)
         ways += [f"--list-columns '{lists}' keeps every value, in lists"] * bool(lists)
@@ -309,12 +234,17 @@ def refuse_conflicts(sheet: Sheet, columns: Mapping[str, Any], first: Any = None
             f"{name.removeprefix(META_PREFIX)} is {one} in {sheet.place(first[row])} and {other} "
             f"in {sheet.place(row)}. {'; '.join(['Keep one row for each image', *ways])}."
         )
-    return np.asarray(first == np.arange(len(first)))
 
 
-def _reasons(sheet: Sheet, problems: Any, left_out: Mask, unlabelled: Mask) -> dict[str, Any]:
-    if not len(rows := np.flatnonzero(left_out)):
+def _reasons(sheet: Sheet, problems: Any, unusable: Mask, unlabelled: Mask) -> dict[str, Any]:
+    """Return the columns that say why images are left out, if any are."""
+    if not len(rows := np.flatnonzero(left_out := unusable | unlabelled)):
         return {}
+    if unlabelled.any():
+        sheet.warn(
+            f"Skipping {counted(int(unlabelled.sum()), 'image')} without a label in a labelled "
+            f"split: {some(map(sheet.place, np.flatnonzero(unlabelled)))}."
+        )
     problem = problems.take(rows).combine_chunks()
     there = flags(pc.not_equal(problem, listing.DANGLING_LINK))
     reason = pc.if_else(unlabelled[rows], "no_label", pc.if_else(there, "unreadable", "missing"))

@@ -11,18 +11,25 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
 from shardkit.format.keys import META_TYPES
 from shardkit.sources.columns import slices
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
 
 TEXT = pa.large_string()
 NO_TEXT = pa.scalar(None, TEXT)
 
 # What spreadsheets, databases and pandas write in place of a value.
 GAP = r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)|\\N|NaN|<NA>"
+_POINT_ZERO = r"(?:[.,]0+)?(?:e\+0+)?"
+YES, NO = rf"(?i:\+?1{_POINT_ZERO}|true|yes)", rf"(?i:(?:0|-1){_POINT_ZERO}|false|no)"
 
 # Leading zeros, digits beyond a float's reach and ids such as 12e345 all mark text.
 _INT = r"(?:0|-?[1-9][0-9]{0,18})"
@@ -135,6 +142,11 @@ def all_match(values: Any, pattern: str) -> bool:
 
 def distinct(*columns: Any) -> set[str]:
     return {value for column in columns for value in pc.unique(column).drop_null().to_pylist()}
+
+
+def positions(wanted: Any, among: Any) -> Numbers:
+    """Return where each value first occurs `among` the others, or -1."""
+    return np.array(pc.index_in(wanted, among, skip_nulls=True).fill_null(-1).to_numpy(), np.int64)
 
 
 def trimmed(values: Any) -> Any:

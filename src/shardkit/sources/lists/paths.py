@@ -14,21 +14,21 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardkit.errors import NotFound, ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources import extensions
 from shardkit.sources.columns import flags, slices, tally
 from shardkit.sources.containers.names import inside_archive
-from shardkit.sources.lists.cells import NO_TEXT, TEXT, distinct, joined, matches
-from shardkit.sources.lists.roles import EXTENSION, looks_like_path, role_of
+from shardkit.sources.lists.cells import NO_TEXT, TEXT, Mask, Numbers, distinct, joined, positions
+from shardkit.sources.lists.roles import EXTENSION, holds_paths, looks_like_path, role_of
 from shardkit.sources.lists.sheet import Sheet
 from shardkit.storage import Store, escape_name, is_remote, listing, open_store
 from shardkit.storage.threads import map_ahead
@@ -39,8 +39,6 @@ _MAX_FOLDERS = 4096  # past this, their parents cost fewer requests
 _MAX_SEARCHED = 1_000_000  # files, to explain rows that find none
 _THREADS = 16
 
-Mask = NDArray[np.bool_]
-Positions = NDArray[np.int64]  # for each row, its file in the listing, or -1
 Near = list[tuple[str, list[str]]]  # paths without a file, and the files that loosely match them
 
 
@@ -48,6 +46,7 @@ class Paths(NamedTuple):
     sheet: Sheet
     column: str
     root: str
+    options: PackOptions
     names: pa.ChunkedArray  # relative to the root, with `/`
     literal: pa.ChunkedArray  # where a path has a backslash: the name if it is no separator
     slashed: Mask  # a leading slash was taken to mean the root
@@ -57,34 +56,43 @@ def resolve(
     sheet: Sheet, column: str, root: str, options: PackOptions, folders: Sequence[str] = ()
 ) -> Paths:
     """`folders` has, for each list, the folder under the root where its relative paths start."""
-    written = sheet.text(column)
+    sheet, written = replace(sheet, warnings=[]), sheet.text(column)
+    if (blank := flags(written.is_null())).all():
+        raise ShardkitError(
+            f"Column {column!r} of {sheet.title} is empty. Name the column of image paths "
+            "with --path-column."
+        )
+    sheet.warn_of(blank, "Left out {rows} without a path")
+    sheet, written = sheet.keep(~blank), written.drop_null()
+    nested = next((name for name in sheet.fields if holds_paths(sheet, name)), None)
+    if nested and not options.path_column and not holds_paths(sheet, column):
+        sheet.warn(
+            f"The images were found by column {column!r}, though {nested!r} has file names. "
+            f"If those are the images, give --path-column {shlex.quote(nested)}."
+        )
     # A URL names its object exactly: `//`, `..` and backslashes are all legal in one.
-    backslashed = flags(pc.match_substring(written, "\\")) & ~flags(
-        pc.starts_with(written, "gs://")
-    )
+    backslashed = flags(pc.match_substring(written, "\\")) & ~_starts(written, "gs://")
     literal = pc.if_else(backslashed, written, NO_TEXT)
     if backslashed.any():
         written = pc.if_else(backslashed, pc.replace_substring(written, "\\", "/"), written)
         literal = _relative(sheet, literal, root, folders)[0]
     names, slashed, outside = _relative(sheet, written, root, folders)
-    paths = Paths(sheet, column, root, names, literal, slashed)
-    if options.loose_paths:
-        return paths._replace(slashed=np.zeros_like(slashed))
-    if (outside := outside | (slashed & (not options.image_root))).any():
+    paths = Paths(sheet, column, root, options, names, literal, slashed & (not options.loose_paths))
+    if (
+        not options.loose_paths
+        and (outside := outside | (slashed & (not options.image_root))).any()
+    ):
         raise _outside(paths, int(outside.argmax()))
     return paths
 
 
-def _relative(
-    sheet: Sheet, paths: Any, root: str, folders: Sequence[str]
-) -> tuple[Any, Mask, Mask]:
+def _relative(sheet: Sheet, paths: Any, root: str, folders: Sequence[str]) -> tuple[Any, ...]:
     """Return the names, which of them lost a leading slash, and which are outside the root."""
-    exact, paths = flags(pc.starts_with(paths, "gs://")), _without(paths, "file://")[0]
+    exact, paths = _starts(paths, "gs://"), _without(paths, "file://")[0]
     foreign = flags(pc.match_substring_regex(paths, _ELSEWHERE))
     if any(folders):
-        starts = pa.array([folder and f"{folder}/" for folder in folders], TEXT)
-        below = joined(starts.take(pa.array(sheet.rows["file"])), paths)
-        paths = pc.if_else(flags(pc.starts_with(paths, "/")) | foreign, paths, below)
+        below = joined(sheet.by_file([folder and f"{folder}/" for folder in folders]), paths)
+        paths = pc.if_else(_starts(paths, "/") | foreign, paths, below)
     if is_remote(root):
         paths = _without(paths, "./")[0]
     elif (untidy := flags(pc.match_substring_regex(paths, r"//|(^|/)\.\.?(/|$)")) & ~foreign).any():
@@ -101,9 +109,12 @@ def _relative(
     return paths, slashed, climbs | (foreign & ~inside)
 
 
+def _starts(paths: Any, prefix: str) -> Mask:
+    return flags(pc.starts_with(paths, prefix))
+
+
 def _without(paths: Any, prefix: str, among: Any = True) -> tuple[Any, Mask]:
-    found = flags(pc.starts_with(paths, prefix)) & among
-    if found.any():
+    if (found := _starts(paths, prefix) & among).any():
         paths = pc.if_else(found, pc.utf8_slice_codeunits(paths, len(prefix)), paths)
     return paths, found
 
@@ -118,10 +129,10 @@ def _outside(paths: Paths, row: int) -> UsageError:
     )
 
 
-def listing_parts(paths: Paths, options: PackOptions, count: int) -> list[list[Any]]:
+def listing_parts(paths: Paths, count: int) -> list[list[Any]]:
     """Divide the listing of the folders that hold these paths for about `count` workers."""
-    store = open_store(paths.root, options.access)
-    folders = [""] if options.loose_paths else _folders_of(paths.names)
+    store = open_store(paths.root, paths.options.access)
+    folders = [""] if paths.options.loose_paths else _folders_of(paths.names)
 
     def parts_of(folder: str) -> list[Any]:
         try:
@@ -166,18 +177,16 @@ def _is_plain(step: str) -> bool:
     return one_spelling and legal and step.isprintable()
 
 
-def match(
-    paths: Paths, files: pa.Table, options: PackOptions, warnings: list[str]
-) -> tuple[pa.Table, int]:
+def match(paths: Paths, files: pa.Table) -> tuple[pa.Table, int]:
     """Return each row's file, or nulls, and the number of images beside them that no row names."""
     closed = files["name"].filter(pc.equal(files["problem"], listing.UNREADABLE_FOLDER))
     if files["problem"].null_count < len(files):
         folder_problems = pa.array([listing.UNREADABLE_FOLDER, listing.LINK_LOOP])
         files = files.filter(pc.invert(pc.is_in(files["problem"], folder_problems)))
-    names = files["name"]
-    found = _positions(paths.names, names)
+    names, options = files["name"], paths.options
+    found = positions(paths.names, names)  # for each row, its file or -1
     if paths.literal.null_count < len(found):
-        found = np.where((literal := _positions(paths.literal, names)) >= 0, literal, found)
+        found = np.where((literal := positions(paths.literal, names)) >= 0, literal, found)
     usual, rare = _ends_in(names, *extensions.USUAL), _ends_in(names, *extensions.RARE)
     if (found < 0).any():
         # macOS stores an accent apart from its letter, and lists seldom do.
@@ -189,18 +198,14 @@ def match(
         _fill(paths, found, names, asked, pc.if_else(more, ids, NO_TEXT))
         if (left := rare & flags(pc.is_in(ids, asked.filter(found < 0)))).any():
             endings = pc.replace_substring_regex(names.filter(left), r"(?s).*\.", ".")
-            warnings.append(extensions.left_out(tally(pc.utf8_lower(endings)), options))
+            paths.sheet.warn(extensions.left_out(tally(pc.utf8_lower(endings)), options))
     if (found < 0).any() and options.loose_paths:
         _fill_loosely(paths, found, names)
     if (found < 0).any():
-        warnings += _explain(paths, found, names, closed, options)
+        _explain(paths, found, names, closed)
     usual[found[found >= 0]] = False
     _refuse_image_in_header(paths, names.filter(usual))
     return files.take(pa.array(found, mask=found < 0)), int(usual.sum())
-
-
-def _positions(wanted: Any, names: Any) -> Positions:
-    return np.array(pc.index_in(wanted, names, skip_nulls=True).fill_null(-1).to_numpy(), np.int64)
 
 
 def _ends_in(names: Any, *endings: str) -> Mask:
@@ -212,21 +217,21 @@ def _decomposed(names: Any) -> Any:
     return names if is_ascii else pc.utf8_normalize(names, "NFD")
 
 
-def _fill(paths: Paths, found: Positions, names: Any, asked: Any, offered: Any) -> None:
+def _fill(paths: Paths, found: Numbers, names: Any, asked: Any, offered: Any) -> None:
     """Give each row that has no file yet the one that is `offered` as the row has `asked`."""
     rows = np.flatnonzero(found < 0)
     asked = asked.take(rows)
     # Hashes the rows and not the files, since usually only a few rows are left.
-    row_of = _positions(offered, asked)
+    row_of = positions(offered, asked)
     hits, file_of = np.flatnonzero(row_of >= 0), np.full(len(rows), -1, np.int64)
     if (counts := np.bincount(row_of[hits], minlength=1)).max() > 1:
         rivals = names.filter(row_of == counts.argmax()).to_pylist()
         raise _ambiguous(paths, rows[counts.argmax()], rivals)
     file_of[row_of[hits]] = hits
-    found[rows] = file_of[_positions(asked, asked)]
+    found[rows] = file_of[positions(asked, asked)]
 
 
-def _fill_loosely(paths: Paths, found: Positions, names: Any) -> None:
+def _fill_loosely(paths: Paths, found: Numbers, names: Any) -> None:
     rows = np.flatnonzero(found < 0)
     wanted, owners = paths.names.take(rows), dict[str, str]()
     nearest = _nearest(wanted, _spare(names, names.take(found[found >= 0])))
@@ -239,7 +244,7 @@ def _fill_loosely(paths: Paths, found: Positions, names: Any) -> None:
                 f"With --loose-paths, {paths.sheet.place(row)} would get {files[0]}, as another "
                 "path does. Give an --image-root further up, or correct the paths."
             )
-    found[rows] = _positions(pa.array([f[0] if f else None for f in nearest], TEXT), names)
+    found[rows] = positions(pa.array([f[0] if f else None for f in nearest], TEXT), names)
 
 
 def _ambiguous(paths: Paths, row: Any, files: list[str]) -> ShardkitError:
@@ -252,7 +257,8 @@ def _ambiguous(paths: Paths, row: Any, files: list[str]) -> ShardkitError:
 
 def _spare(names: Any, taken: Any) -> Any:
     """Return the images among these names that no row has."""
-    return names.filter(pc.and_not(matches(names, f"(?s).*{EXTENSION}"), pc.is_in(names, taken)))
+    images = pc.match_substring_regex(names, EXTENSION + "$")
+    return names.filter(pc.and_not(images, pc.is_in(names, taken)))
 
 
 def _loose(names: Any) -> list[str]:
@@ -282,21 +288,17 @@ def _refuse_image_in_header(paths: Paths, unlisted: Any) -> None:
     if not (title and sheet.separator) or role_of(title) == "path":
         return
     for image in unlisted.filter(pc.starts_with(unlisted, title + "."))[:1].to_pylist():
-        other = "label" if len(sheet.columns) == 2 else ""
-        names = ",".join(
-            "path" if name == paths.column else other or "NAME" for name in sheet.columns
-        )
+        other = "label" if len(sheet.columns) == 2 else "NAME"
+        names = ",".join("path" if name == paths.column else other for name in sheet.columns)
         raise UsageError(
             f"The first row of {sheet.title} looks like a header, but also names {image}. "
             f"If there is no header, give --columns {names}. If it is one, call that column path."
         )
 
 
-def _explain(
-    paths: Paths, found: Positions, names: Any, closed: Any, options: PackOptions
-) -> list[str]:
+def _explain(paths: Paths, found: Numbers, names: Any, closed: Any) -> None:
     """Look for the cause of rows without a file. Raise it if the pack cannot go on, else warn."""
-    sheet, lost = paths.sheet, found < 0
+    sheet, options, lost = paths.sheet, paths.options, found < 0
     wanted, taken = paths.names.filter(lost), names.take(found[~lost])
     for folder in closed.to_pylist():
         if not folder or pc.any(pc.starts_with(wanted, folder + "/")).as_py():
@@ -319,9 +321,8 @@ def _explain(
         names = pa.array(islice(every, _MAX_SEARCHED), TEXT)
     spare, step = _spare(names, taken)[:_MAX_SEARCHED], len(wanted) // 1000 + 1
     sample = wanted.take(np.arange(0, len(wanted), step))
-    pairs = [
-        pair for pair in zip(sample.to_pylist(), _nearest(sample, spare), strict=True) if pair[1]
-    ]
+    nearest = zip(sample.to_pylist(), _nearest(sample, spare), strict=True)
+    pairs = [(path, files) for path, files in nearest if files]
     if not pairs and len(slashed) == paths.slashed.sum() > 0:
         raise _outside(paths, int(slashed[0]))
     if lost.all():
@@ -330,14 +331,11 @@ def _explain(
             f"the first is {sample[0].as_py()!r}. "
             + (_other_root(paths, pairs) or _loose_advice(pairs) or _last_resort(paths, spare))
         )
-    if not (pairs := [(path, files) for path, files in pairs if len(files) == 1]):
-        return []
-    problem = (
-        f"There is no file as written for {counted(len(wanted), 'row')}. {_loose_advice(pairs)}"
-    )
-    if min(len(wanted), step * len(pairs)) > options.skips_allowed(len(sheet)):
-        raise UsageError(f"{problem} To skip them instead, raise --max-skipped.")
-    return [problem]
+    if pairs := [(path, files) for path, files in pairs if len(files) == 1]:
+        problem = f"{counted(len(wanted), 'row')} found no file as written. {_loose_advice(pairs)}"
+        if min(len(wanted), step * len(pairs)) > options.skips_allowed(len(sheet)):
+            raise UsageError(f"{problem} To skip them instead, raise --max-skipped.")
+        sheet.warn(problem)
 
 
 def _other_root(paths: Paths, pairs: Near) -> str:

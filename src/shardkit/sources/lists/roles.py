@@ -16,7 +16,7 @@ from shardkit.errors import UsageError
 from shardkit.options import PackOptions, flag
 from shardkit.sources import extensions
 from shardkit.sources.base import SPLIT_FOLDERS
-from shardkit.sources.lists.cells import all_match, distinct
+from shardkit.sources.lists.cells import NO, YES, all_match, distinct
 from shardkit.sources.lists.sheet import Sheet, unnamed
 from shardkit.text import some
 
@@ -49,8 +49,6 @@ _VERTEX_SPLIT = "dataItemResourceLabels.aiplatform.googleapis.com/ml_use"
 _ROW_COUNTERS = (unnamed(0), "unnamed: 0", "__index_level_0__")  # what pandas saves its index as
 
 UNASSIGNED = "unassigned"  # Vertex AI's word for no split
-_POINT_ZERO = r"(?:[.,]0+)?(?:e\+0+)?"
-YES, NO = rf"(?i:\+?1{_POINT_ZERO}|true|yes)", rf"(?i:(?:0|-1){_POINT_ZERO}|false|no)"
 EXTENSION = extensions.ending_in(*extensions.USUAL, *extensions.RARE)
 
 # Formats that cannot be packed still show that a row is no header.
@@ -65,8 +63,7 @@ class Roles:
     """Names of a sheet's columns, or dotted names of fields inside them."""
 
     path: str
-    label: str | None = None
-    indicators: tuple[str, ...] = ()  # in place of `label`: a column of 0 and 1 for each class
+    labels: tuple[str, ...] = ()  # several hold a label each, or 0 and 1 for a class each
     split: str | None = None
     group: str | None = None
     meta: tuple[str, ...] = ()
@@ -103,8 +100,7 @@ def find_roles(sheet: Sheet, options: PackOptions, path: str | None = None) -> R
         meta = []
     else:
         meta = [c for n in options.meta_columns for c in columns_named(sheet, n, "meta_columns")]
-    label, indicators = (labels[0], ()) if len(labels) == 1 else (None, tuple(labels))
-    return Roles(path, label, indicators, split, group, tuple(sorted(set(meta))))
+    return Roles(path, tuple(labels), split, group, tuple(sorted(set(meta))))
 
 
 def find_path(sheet: Sheet, options: PackOptions) -> str:

@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.lists.cells import TEXT, Column, joined, trimmed
-from shardkit.text import some
+from shardkit.sources.lists.cells import TEXT, Column, Mask, joined, trimmed
+from shardkit.text import counted, some
 
 SAMPLE_ROWS = 200  # from which the layout of a list is told
 LINES = "\n"  # the separator of a sheet that was read as lines, and not as a table
@@ -33,6 +33,7 @@ class Sheet:
     files: Sequence[str]  # none for a pipeline's rows
     header: Mapping[str, str]  # each column's name as it was typed; empty without a header
     separator: str = ""  # of the cells of a text file
+    warnings: list[str] = field(default_factory=list)
     _nested: dict[str, Column] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -68,7 +69,7 @@ class Sheet:
     def title(self) -> str:
         return some(self.files, 2) or "the pipeline's output"
 
-    def keep(self, wanted: NDArray[np.bool_]) -> Sheet:
+    def keep(self, wanted: Mask) -> Sheet:
         if wanted.all():
             return self
         columns = {n: Column(c.values.filter(wanted), c.form) for n, c in self.columns.items()}
@@ -104,15 +105,30 @@ class Sheet:
         except ShardkitError:
             return []
 
-    def places(self, positions: NDArray[Any]) -> pa.Array:
+    def by_file(self, values: Sequence[str | None]) -> pa.Array:
+        """Return for each row the value of its file."""
+        return pa.array(values or [None], TEXT).take(pa.array(self.rows["file"]))
+
+    def places(self, positions: Any) -> pa.Array:
         """Return `row 7 of train.csv` for each of these positions."""
         if not self.files:
             return pa.repeat(pa.scalar("a row of the pipeline", TEXT), len(positions))
         file, number = (pa.array(self.rows[part][positions]) for part in ("file", "number"))
         return joined("row ", number, " of ", pa.array(self.files, TEXT).take(file))
 
-    def place(self, position: int | np.integer[Any]) -> str:
-        return str(self.places(np.array([position]))[0].as_py())
+    def place(self, row: int | np.integer[Any] | Mask) -> str:
+        """Name the row at a position, or the first of a mask."""
+        return str(self.places([row.argmax() if isinstance(row, np.ndarray) else row])[0])
+
+    def warn(self, warning: str) -> None:
+        self.warnings.append(warning)
+
+    def warn_of(self, rows: Mask, what: str) -> None:
+        """Warn if there are such rows. Their count takes the place of `{rows}`."""
+        if count := int(rows.sum()):
+            self.warn(
+                f"{what.format(rows=counted(count, 'row'))}, starting with {self.place(rows)}."
+            )
 
 
 def _stacked(sheets: Sequence[Sheet], name: str) -> Column:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, is_dataclass, replace
-from itertools import takewhile
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,8 @@ from shardkit.sources.columns import flags
 from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.folder_layout import inventory_of
 from shardkit.sources.lists import files, paths
-from shardkit.sources.lists.assembly import Rows, assemble, prepare, refuse_conflicts
-from shardkit.sources.lists.cells import NO_TEXT, TEXT, Column, joined, matches
+from shardkit.sources.lists.assembly import assemble, refuse_conflicts
+from shardkit.sources.lists.cells import NO_TEXT, TEXT, Column, joined, matches, positions
 from shardkit.sources.lists.roles import Roles, find_path, find_roles, holds_paths, lookup, squeezed
 from shardkit.sources.lists.sheet import SAMPLE_ROWS, Sheet, unnamed
 from shardkit.storage import escape_name, is_remote, listing, open_store, relative_to
@@ -40,47 +40,24 @@ _REPORT_FIELDS = _SURE_FIELDS | {
 }  # fmt: skip
 
 
-class _Source:
-    options: PackOptions
-    root: str
-    members: pa.Table | None = None  # set where the images are in containers: their listing
-
-    def signature(self) -> str:
-        """Return nothing. Rows that are no file are compared when they have been planned."""
-        return ""
-
-    def parts(self, count: int) -> list[Any]:
-        return []
-
-    def list_part(self, part: Any) -> pa.Table:
-        return paths.scan(open_store(self.root, self.options.access), part)
-
-    def _list_here(self, rows: Rows) -> pa.Table:
-        if self.members is not None:
-            return self.members
-        groups = paths.listing_parts(rows.paths, self.options, 16 if is_remote(self.root) else 1)
-        return self.list_part([part for group in groups for part in group])
-
-
-class ListSource(_Source):
+class ListSource:
     """Several files are one list. Only the first is read until the listing begins."""
 
     kind = "list"
+    members: pa.Table | None = None  # set where the images are in containers: their listing
 
     def __init__(self, locations: Sequence[str], options: PackOptions) -> None:
         self.files, self.options = sorted(set(locations)), options
         self._folders = [file.rpartition("/")[0] or "/" for file in self.files]
-        steps = zip(*(folder.split("/") for folder in self._folders), strict=False)
-        home: str | None = (
-            "/".join(s[0] for s in takewhile(lambda s: len(set(s)) == 1, steps)) or "/"
-        )
-        if any(map(is_remote, self._folders)) and not is_remote(str(home)):
-            home = None
+        shared = "/".join(os.path.commonprefix([f.split("/") for f in self._folders])) or "/"
+        home = None if any(map(is_remote, self._folders)) and not is_remote(shared) else shared
         self._named = {_escaped((home and relative_to(f, home)) or f): f for f in self.files}
-        self._sheet: Sheet | None = None  # these two save reading the files again
-        self._rows: Rows | None = None
 
-        start = self._first_list()
+        alone = len(self.files) == 1  # otherwise, a column may first appear in a later file
+        start = next(filter(len, (self._file(n, alone) for n in range(len(self.files)))), None)
+        if start is None:
+            raise ShardkitError(f"There are no rows in {some(self._named, 2)}, so nothing to pack.")
+        self.first_file, self.first_rows = self.files[start.rows["file"][0]], len(start)
         self._is_report = _is_report(start, options, home)
         start = self._aligned(start)
         path = "name" if self._is_report else find_path(start, options)
@@ -88,11 +65,13 @@ class ListSource(_Source):
             posixpath.basename(file).lower().startswith("metadata.") for file in self.files
         )
         self.root = _root(start, path, options, home)
-        if len(self.files) == 1:  # otherwise, a column may first appear in a later file
-            self._sheet = start
-            self._roles(start)
+        # Bad flags and paths are refused here, before any machine is started.
+        roles = self._roles(start) if alone or self._is_report else None
+        self.is_plain_report = self._is_report and roles == Roles("name")
         if not self._is_report and start.sample(path):
-            self._prepare(start.keep(np.arange(len(start)) < SAMPLE_ROWS), Roles(path))
+            self._resolve(start.keep(np.arange(len(start)) < SAMPLE_ROWS), path)
+        self._sheet = start if alone else None  # these two save reading the files again
+        self._rows: tuple[paths.Paths, Roles] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_sheet": None, "_rows": None}
@@ -109,50 +88,59 @@ class ListSource(_Source):
         if self._is_report:
             return []
         self._rows = self._prepare(self._read())
-        return paths.listing_parts(self._rows.paths, self.options, count)
+        return paths.listing_parts(self._rows[0], count)
+
+    def list_part(self, part: Any) -> pa.Table:
+        return paths.scan(open_store(self.root, self.options.access), part)
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
         if self._is_report:
             return self._report_inventory(self._read(), known_meta)
         rows, self._rows = self._rows or self._prepare(self._read()), None
         found = pa.concat_tables([listing.SCHEMA.empty_table(), *listings])
-        found = found if self.members is None else self.members
-        return assemble(rows, found, self.options, known_meta)
+        return self._assemble(*rows, found if self.members is None else self.members, known_meta)
+
+    def file_inventory(
+        self, position: int, known_meta: Mapping[str, str], find: Callable[[Any], pa.Table]
+    ) -> Inventory | None:
+        """Take one of the files by itself, unless it is empty. `find` lists the names in it."""
+        if not len(sheet := self._aligned(self._file(position))):
+            return None
+        named, roles = self._prepare(sheet)
+        found = _objects(sheet, self.root)[0] if self._is_report else find(named.names)
+        return self._assemble(named, roles, found, known_meta)
+
+    def report_listing(self, position: int) -> tuple[pa.Table, int]:
+        """Return the listing in one file of a report, and how many objects are outside the root."""
+        sheet = self._aligned(self._file(position))
+        return _objects(sheet, self.root) if len(sheet) else (listing.SCHEMA.empty_table(), 0)
 
     def _report_inventory(self, sheet: Sheet, known_meta: Mapping[str, str]) -> Inventory:
         """Treat a report as a folder, unless labels or other columns were joined to it."""
-        roles, urls = self._roles(sheet), sheet.columns["name"].values
-        inside = flags(pc.starts_with(urls, self.root + "/"))
-        if not inside.any():
+        found, outside = _objects(sheet, self.root)
+        if outside == len(sheet):
             raise UsageError(
                 f"No object in {sheet.title} is under {self.root}. Give --image-root a gs:// "
                 "prefix in the bucket that the report describes."
             )
-        objects = sheet.keep(inside & ~flags(pc.ends_with(urls, "/")))  # folder placeholders
-        names = pc.utf8_slice_codeunits(objects.columns["name"].values, len(self.root) + 1)
-        found = _stated_listing(objects, names)
-        if roles != Roles("name"):
-            return assemble(self._prepare(sheet, roles), found, self.options, known_meta)
+        if self._roles(sheet) != Roles("name"):
+            return self._assemble(*self._prepare(sheet), found, known_meta)
         inventory = inventory_of(found, self.options)
-        if not inside.all():
-            inventory.ignored["outside the image root"] = int((~inside).sum())
+        inventory.ignored |= {"outside the image root": outside} if outside else {}
         return inventory
 
-    def _first_list(self) -> Sheet:
-        for position, (name, location) in enumerate(self._named.items()):
-            if len(
-                sheet := files.read_all({name: location}, self.options, alone=len(self.files) == 1)
-            ):
-                sheet.rows["file"] = position
-                return replace(sheet, files=list(self._named))
-        raise ShardkitError(f"There are no rows in {some(self._named, 2)}, so nothing to pack.")
+    def _file(self, position: int, alone: bool = True) -> Sheet:
+        names = list(self._named)
+        sheet = files.read_all({names[position]: self.files[position]}, self.options, alone=alone)
+        sheet.rows["file"] = position
+        return replace(sheet, files=names)
 
     def _read(self) -> Sheet:
         sheet, self._sheet = self._sheet, None
         return sheet or self._aligned(files.read_all(self._named, self.options))
 
     def _aligned(self, sheet: Sheet) -> Sheet:
-        return _with_urls(sheet) if self._is_report else _with_split_column(sheet)
+        return _with_urls(sheet) if self._is_report and len(sheet) else _with_split_column(sheet)
 
     def _roles(self, sheet: Sheet) -> Roles:
         roles = find_roles(sheet, self.options, "name" if self._is_report else None)
@@ -162,19 +150,46 @@ class ListSource(_Source):
         joined_on = (name for name in roles.meta if squeezed(name) not in _REPORT_FIELDS)
         return replace(roles, meta=tuple(joined_on) if is_list else ())
 
-    def _prepare(self, sheet: Sheet, roles: Roles | None = None) -> Rows:
+    def _resolve(self, sheet: Sheet, column: str) -> paths.Paths:
         starts = []
         if self._is_hugging_face or not self.options.image_root:
             starts = [_escaped(relative_to(folder, self.root) or "") for folder in self._folders]
-        rows = prepare(sheet, roles or self._roles(sheet), self.root, self.options, starts)
+        return paths.resolve(sheet, column, self.root, self.options, starts)
+
+    def _prepare(self, sheet: Sheet) -> tuple[paths.Paths, Roles]:
+        roles = self._roles(sheet)
+        return self._resolve(sheet, roles.path), roles
+
+    def _assemble(self, named: paths.Paths, roles: Roles, found: Any, meta: Any) -> Inventory:
         homes = [posixpath.basename(folder) for folder in self._folders]
-        return rows._replace(homes=homes, homes_are_splits=self._is_hugging_face)
+        return assemble(named, roles, found, meta, homes, self._is_hugging_face)
 
 
-class TableSource(_Source):
-    """A table in memory is read like a Parquet list in the working directory."""
+class _Rows:
+    """Rows that are in no file. Their folders are listed when the inventory is taken."""
 
     kind = "rows"
+    members: pa.Table | None = None  # as for a list
+
+    def signature(self) -> str:
+        """Return nothing. Such rows are compared when they have been planned."""
+        return ""
+
+    def parts(self, count: int) -> list[Any]:
+        return []
+
+    def list_part(self, part: Any) -> pa.Table:
+        return listing.SCHEMA.empty_table()
+
+    def _listing(self, named: paths.Paths) -> pa.Table:
+        if self.members is not None:
+            return self.members
+        groups = paths.listing_parts(named, 16 if is_remote(named.root) else 1)
+        return paths.scan(open_store(named.root, named.options.access), chain(*groups))
+
+
+class TableSource(_Rows):
+    """A table in memory is read like a Parquet list in the working directory."""
 
     def __init__(self, table: pa.Table, options: PackOptions, title: str = "the table") -> None:
         check_count(len(table))
@@ -185,14 +200,12 @@ class TableSource(_Source):
         self.root = _root(self._sheet, self._roles.path, options, os.getcwd())
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
-        rows = prepare(self._sheet, self._roles, self.root, self.options)
-        return assemble(rows, self._list_here(rows), self.options, known_meta)
+        named = paths.resolve(self._sheet, self._roles.path, self.root, self.options)
+        return assemble(named, self._roles, self._listing(named), known_meta)
 
 
-class RowsSource(_Source):
+class RowsSource(_Rows):
     """Takes the tables of `rows_table` in place of listings, in any order and grouping."""
-
-    kind = "rows"
 
     def __init__(self, options: PackOptions) -> None:
         if not options.image_root:
@@ -200,20 +213,19 @@ class RowsSource(_Source):
         self.options, self.root = options, options.image_root
 
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
-        batches = [pa.table({"path": pa.array([], TEXT)})]
+        batches = [rows_table([], self.options)]
         for batch in listings:
             batches.append(batch)
             check_count(sum(map(len, batches)))
-        table = pa.concat_tables(batches, promote_options="default")
-        if not len(table):
+        if not len(table := pa.concat_tables(batches, promote_options="default")):
             raise ShardkitError("The pipeline gave no rows, so there is nothing to pack.")
         names = sorted(table.column_names)
         table = table.sort_by([(name, "ascending") for name in ["path", *names]])
         sheet, roles = self._with_roles({name: Column(table[name], "json") for name in names})
-        rows = prepare(sheet, roles, self.root, self.options)
-        stated = "size" in sheet.columns and not sheet.columns["size"].values.null_count
-        found = _stated_listing(sheet, rows.paths.names) if stated else self._list_here(rows)
-        return assemble(rows, found, self.options, known_meta)
+        named = paths.resolve(sheet, "path", self.root, self.options)
+        stated = "size" in names and not table["size"].null_count
+        found = _stated_listing(sheet, named.names) if stated else self._listing(named)
+        return assemble(named, roles, found, known_meta)
 
     def _with_roles(self, columns: dict[str, Column]) -> tuple[Sheet, Roles]:
         """Find the roles among the fields. Other fields join the entries of `meta`."""
@@ -246,7 +258,7 @@ def rows_table(rows: Sequence[Any], options: PackOptions) -> pa.Table:
     return table if rows else pa.table({"path": pa.array([], TEXT)})
 
 
-def _fields(row: Any) -> dict[str, Any] | None:
+def fields_of(row: Any) -> dict[str, Any] | None:
     if isinstance(row, Mapping):
         return {str(name): value for name, value in row.items()}
     if hasattr(row, "_asdict"):
@@ -255,7 +267,7 @@ def _fields(row: Any) -> dict[str, Any] | None:
 
 
 def _flattened(row: Any, path_field: str) -> dict[str, Any]:
-    if (fields := _fields(row)) is None:
+    if (fields := fields_of(row)) is None:
         raise UsageError(
             f"A row must be a dict, a NamedTuple or a beam.Row, not {row!r:.100}. "
             'Map it to one such as {"path": "cat/1.jpg", "label": "cat"}.'
@@ -270,7 +282,7 @@ def _flattened(row: Any, path_field: str) -> dict[str, Any]:
             f"A row has no {path_field!r}: {row!r:.200}. Give every row the path of its image, "
             "or name the field that holds it with path_column."
         )
-    if (nested := _fields(fields.get("meta"))) is not None:
+    if (nested := fields_of(fields.get("meta"))) is not None:
         # The prefix keeps these meta even when they are called `label` or `size`.
         del fields["meta"]
         fields |= {META_PREFIX + name: value for name, value in nested.items()}
@@ -338,6 +350,15 @@ def _with_urls(sheet: Sheet) -> Sheet:
     return replace(sheet, columns={"name": Column(urls, "text"), **others})
 
 
+def _objects(report: Sheet, root: str) -> tuple[pa.Table, int]:
+    """Return the listing of a report's objects under the root, and how many others it has."""
+    urls = report.columns["name"].values
+    inside = flags(pc.starts_with(urls, root + "/"))
+    objects = report.keep(inside & ~flags(pc.ends_with(urls, "/")))  # folder placeholders
+    names = pc.utf8_slice_codeunits(objects.columns["name"].values, len(root) + 1)
+    return _stated_listing(objects, names), int((~inside).sum())
+
+
 def _stated_listing(sheet: Sheet, names: Any) -> pa.Table:
     """Return the listing that the `size` and `generation` columns give for these names."""
     # As `escape_name` does: only a backslash that would read as an escape changes.
@@ -355,4 +376,5 @@ def _stated_listing(sheet: Sheet, names: Any) -> pa.Table:
             )
         columns[title] = values.cast(pa.int64())
     table = pa.table([*columns.values(), pa.nulls(len(sheet), pa.string())], schema=listing.SCHEMA)
-    return table.filter(refuse_conflicts(sheet, columns))
+    refuse_conflicts(sheet, columns, first := positions(names, names))
+    return table.filter(first == np.arange(len(first)))

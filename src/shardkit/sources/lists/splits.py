@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -15,14 +15,14 @@ import pyarrow.compute as pc
 from shardkit.errors import UsageError
 from shardkit.format.layout import is_split_name
 from shardkit.options import PackOptions
-from shardkit.sources.base import SPLIT_FOLDERS, TRAINING, USUAL_SPLITS
+from shardkit.sources.base import SPLIT_FOLDERS, USUAL_SPLITS
 from shardkit.sources.columns import codes, named
 from shardkit.sources.folder_layout import mapped_folder, split_in
-from shardkit.sources.lists.cells import GAP, TEXT, all_match, distinct, matches, whole
+from shardkit.sources.lists.cells import GAP, NO, TEXT, YES, all_match, distinct, matches, whole
 from shardkit.sources.lists.paths import parents
-from shardkit.sources.lists.roles import NO, UNASSIGNED, YES, Roles, squeezed
+from shardkit.sources.lists.roles import UNASSIGNED, Roles, squeezed
 from shardkit.sources.lists.sheet import Sheet
-from shardkit.text import counted, some
+from shardkit.text import some
 
 _MAX_SPLITS = 1000
 _FEW_SPLITS = 10
@@ -31,13 +31,12 @@ _YES_OR_NO = re.compile(
     r"(?:is|in|for)?(train|val|test|holdout|heldout)(?:ing|id|idation)?(?:image|img|set)?"
 )
 _YES, _NO = f"{YES}|[ytx]", f"{NO}|[nf]"
+_SHORT_FOR = {"train": "tr|trn|tra", "val": "va|vl|vld", "test": "te|ts|tst"}
 _ALL_SPLITS = re.compile(r"(?i)(?:partitions?|splits|test_split)\.[\w.]+$")  # of a list
-_NUMBERED = {"partition", "subset", "set", "evaluationstatus"}  # columns that may number splits
+_NUMBERED = re.compile("partition|subset|set|evaluationstatus|.*split.*")  # of a column
 
 
-def read_splits(
-    sheet: Sheet, values: Any, column: str, options: PackOptions, warnings: list[str]
-) -> pa.DictionaryArray | None:
+def read_splits(sheet: Sheet, values: Any, column: str | None, options: PackOptions) -> Any:
     """Return each row's split, or None if no row has one. Rows without one train.
 
     The `values` are those of `column`, or names of splits if there is none.
@@ -49,75 +48,63 @@ def read_splits(
         raise UsageError(
             f"{sheet.title} names {len(spellings):,} splits; the most is {_MAX_SPLITS:,}. {way_on}"
         )
-    names = [
-        renamed.get(s, None if _BLANK.fullmatch(s) else renamed.get("*", s)) for s in spellings
-    ]
+    names = [renamed.get(s, "" if _BLANK.fullmatch(s) else renamed.get("*", s)) for s in spellings]
     for number, name in enumerate(names):
         if name and not is_split_name(name):
             raise UsageError(
-                f"The value {name!r} cannot name a split, in "
-                f"{sheet.place((numbers == number).argmax())}. Say what each value stands for: "
-                f"{_map_for(spellings)}. {way_on}"
+                f"The value {name!r} cannot name a split, in {sheet.place(numbers == number)}. "
+                f"Say what each value stands for: {_map_for(spellings)}. {way_on}"
             )
-    if column and options.split_map and (unused := set(renamed) - {"*", *spellings}):
-        problem = (
-            f"--split-map names {some(sorted(unused))}, but {column!r} has {some(spellings, 9)}."
-        )
+    if unused := sorted(set(renamed) - {"*", *spellings}):
+        problem = f"--split-map names {some(unused)}, but {column!r} has {some(spellings, 9)}."
         if not options.append:
             raise UsageError(f"{problem} Correct it.")
-        warnings.append(problem)
+        sheet.warn(problem)
     if not any(names):
         return None
+    names.append("")  # for the number -1
     home = "training" if "training" in names and "train" not in names else "train"
-    if (
-        unassigned := (numbers < 0) | pa.array([*names, None]).is_null().to_numpy(False)[numbers]
-    ).any():
-        warnings.append(
-            f"{counted(int(unassigned.sum()), 'row')} without a split went to {home}, "
-            f"starting with {sheet.place(unassigned.argmax())}."
-        )
-    merged, final = codes(pa.array([name or home for name in (*names, None)]))
+    sheet.warn_of((np.array(names) == "")[numbers], f"{{rows}} without a split went to {home}")
+    merged, final = codes(pa.array([name or home for name in names]))
     numbers, final = codes(named(merged[numbers], final))
     for usual in sorted(SPLIT_FOLDERS.intersection(final)):
         # `train` beside `training` or `trian`, but not beside `train_extra`.
-        others = [n for n in final if n != usual and n[0] == usual[0]]
-        same = [name for name in others if name in SPLIT_FOLDERS and name.startswith(usual)]
-        if close := same or get_close_matches(
-            usual, [n for n in others if usual not in n], 1, 0.75
-        ):
-            place = sheet.place((numbers == final.index(close[0])).argmax())
-            warnings.append(
-                f"{usual} and {close[0]} (in {place}) look alike, but are two splits. "
-                f"--split-map {close[0]}={usual} joins them."
+        longer = [name for name in SPLIT_FOLDERS.intersection(final) if usual in name != usual]
+        others = [name for name in final if name[0] == usual[0] and usual not in name]
+        if close := sorted(longer) or get_close_matches(usual, others, 1, 0.75):
+            sheet.warn(
+                f"{usual} and {close[0]} (in {sheet.place(numbers == final.index(close[0]))}) look "
+                f"alike, but are two splits. --split-map {close[0]}={usual} joins them."
             )
             break
     return named(numbers, final)
 
 
-def _yes_or_no(column: str, values: Iterable[str]) -> Mapping[str, str]:
+def _yes_or_no(column: str, values: Collection[str]) -> Mapping[str, str]:
     """Return the splits that the values of a column such as `is_valid` stand for."""
-    asked, values = _YES_OR_NO.fullmatch(squeezed(column)), list(values)
-    if not asked or not values or not all_match(values, f"{_YES}|{_NO}"):
+    asked = _YES_OR_NO.fullmatch(squeezed(column))
+    if not asked or not values or not all_match(list(values), f"{_YES}|{_NO}"):
         return {}
     yes, no = asked[1], "test" if asked[1] == "train" else "train"
     return {value: yes if re.fullmatch(_YES, value) else no for value in values}
 
 
+def _abbreviated(value: str) -> str | None:
+    return next((s for s, short in _SHORT_FOR.items() if re.fullmatch(short, value)), None)
+
+
 def _map_for(values: Sequence[str]) -> str:
     """Spell the flag for these values, with a question mark where only the user knows the split."""
-    pairs = ",".join(f"{value}={split_in(value) or '?'}" for value in values[:_FEW_SPLITS])
+    pairs = ",".join(f"{v}={split_in(v) or _abbreviated(v) or '?'}" for v in values[:_FEW_SPLITS])
     return f"--split-map {shlex.quote(pairs)}" + " with a split for each ?" * ("=?" in pairs)
 
 
-def by_place(sheet: Sheet, keys: Any, options: PackOptions) -> Any:
+def by_place(sheet: Sheet, keys: Any, renamed: Mapping[str, str]) -> Any:
     """Return what --split-map says of each row's list, or else of a folder in its key."""
-    assert options.split_map
-    renamed, (where, folders) = options.split_map, codes(parents(keys))
-    by_list = [renamed.get(file.lower()) for file in sheet.files]
+    where, folders = codes(parents(keys))
     found = [mapped_folder(folder.split("/"), renamed) for folder in folders]
     splits = pa.array([hit and hit[1] for hit in found], TEXT).take(where)
-    if by_list:
-        splits = pc.coalesce(pa.array(by_list, TEXT).take(pa.array(sheet.rows["file"])), splits)
+    splits = pc.coalesce(sheet.by_file([renamed.get(f.lower()) for f in sheet.files]), splits)
     if splits.null_count == len(splits) or (splits.null_count and "*" not in renamed):
         row = pc.index(splits.is_null(), True).as_py()
         raise UsageError(
@@ -128,50 +115,54 @@ def by_place(sheet: Sheet, keys: Any, options: PackOptions) -> Any:
 
 
 def by_split_folder(sheet: Sheet, keys: Any, homes: Sequence[str]) -> Any:
-    """Return the split folder that holds each row's list, or else that its key starts with."""
-    by_list = pa.array([home if home.lower() in SPLIT_FOLDERS else None for home in homes], TEXT)
+    """Return the split folder that each key starts with, or else that holds its list."""
     top = pc.extract_regex(keys, rf"^(?P<split>(?i:{'|'.join(sorted(SPLIT_FOLDERS))}))/")
-    return pc.coalesce(pc.struct_field(top, "split"), by_list.take(pa.array(sheet.rows["file"])))
+    by_list = sheet.by_file([home if home.lower() in SPLIT_FOLDERS else None for home in homes])
+    return pc.coalesce(pc.struct_field(top, "split"), by_list)
 
 
-def unread_splits(
+def warn_of_unread_splits(
     sheet: Sheet, roles: Roles, keys: Any, homes: Sequence[str], options: PackOptions
-) -> list[str]:
+) -> None:
     """Warn if a column, a list's name or a folder holds images out, and they train all the same."""
     start = "--split divides every image" if options.split else "Every image goes to train"
-    instead = " in place of --split" * bool(options.split)
-    others = {roles.path, roles.label, *(".".join(way[:-1]) for way in sheet.fields.values())}
-    for name in () if options.split_column else (*sheet.columns, *sheet.fields):
-        if name not in others and (values := _split_like(sheet, name)):
-            way = f"--split-column {shlex.quote(name)}"
+    if sign := next(_signs(sheet, roles, keys, homes, options), None):
+        instead = " in place of --split" * bool(options.split)
+        sheet.warn(f"{start}, though {sign[0]}. To keep those images out, {sign[1]}{instead}.")
+
+
+def _signs(
+    sheet: Sheet, roles: Roles, keys: Any, homes: Sequence[str], options: PackOptions
+) -> Iterator[tuple[str, str]]:
+    """Yield what seems to hold images out, and the way to follow it."""
+    taken = {roles.path, *roles.labels, *(".".join(way[:-1]) for way in sheet.fields.values())}
+    titles = {n: n.rpartition(".")[2] for n in (*sheet.columns, *sheet.fields) if n not in taken}
+    if sheet.files and all(map(_ALL_SPLITS.search, sheet.files)) and not options.label_column:
+        # In `partition.txt`, the column without a name may hold splits rather than labels.
+        titles |= {name: "split" for name in roles.labels if name not in sheet.header}
+    for name, title in () if options.split_column else titles.items():
+        if values := _split_like(sheet, name, title):
+            way = f"give --split-column {shlex.quote(name)}"
             named_so = all(map(is_split_name, values)) and any(map(split_in, values))
             if not (named_so or _yes_or_no(name, values)):
                 way += f" and {_map_for(values)}"
-            says = f"column {name!r} says {some(values)}"
-            return [f"{start}, though {says}. To follow it, give {way}{instead}."]
-
-    if values := _numbered_splits(sheet, roles, options):
-        way = f"--split-column {[*sheet.columns].index(str(roles.label)) + 1}"
-        return [
-            f"{start}, and {some(values)} are classes. If they are splits, as the name "
-            f"{sheet.title} suggests, give {way} and {_map_for(values)}{instead}."
-        ]
+            yield f"column {name!r} says {some(values)}", way
 
     root = (options.image_root or "").rpartition("/")[2]
-    lists = zip(
-        sheet.files, [root] * len(sheet.files) if _is_only_a_split(root) else homes, strict=False
-    )
-    by_list = {file: split_in(file.rpartition("/")[2]) or split_in(home) for file, home in lists}
+    by_list = {
+        file: split_in(file.rpartition("/")[2])
+        or split_in(root if _is_only_a_split(root) else home)
+        for file, home in zip(sheet.files, homes or [""], strict=False)
+    }
     steps = {step for folder in distinct(parents(keys)) for step in folder.split("/")}
     by_folder = {step: split_in(step) for step in sorted(steps) if _is_only_a_split(step)}
     for places in (by_list, by_folder):
         if held_out := [place for place, split in places.items() if split not in (None, "train")]:
             pairs = [f"{place}={split}" for place, split in places.items() if split]
-            way = f"--split-map {shlex.quote(','.join([*pairs, '*=train']))}"
+            way = f"give --split-map {shlex.quote(','.join([*pairs, '*=train']))}"
             if len(places) == 1 and places is by_list:
-                way = f"--split-name {places[held_out[0]]}"
-            says = f"the name or folder of {some(held_out)} says otherwise"
-            return [f"{start}, though {says}. To keep those images out, give {way}{instead}."]
+                way = f"give --split-name {places[held_out[0]]}"
+            yield f"the name or folder of {some(held_out)} says otherwise", way
 
     sample = keys.take(np.arange(0, len(keys), len(keys) // 10_000 + 1))
     training, for_tests = (
@@ -179,21 +170,7 @@ def unread_splits(
         for word in ("train(ing)?", "test(ing)?|val(id|idation)?")
     )
     if len(training) and len(for_tests):
-        return [
-            f"{start}, though names such as {for_tests[0].as_py()} say otherwise. To keep those "
-            f"images out, add a column named split to the list{instead}."
-        ]
-    return []
-
-
-def _numbered_splits(sheet: Sheet, roles: Roles, options: PackOptions) -> list[str]:
-    """Return the labels 0, 1, 2 of a list such as `partition.txt`, if no header or flag says so."""
-    if not roles.label or roles.label in sheet.header or options.label_column:
-        return []
-    if not all(map(_ALL_SPLITS.search, sheet.files)):
-        return []
-    values = distinct(sheet.text(roles.label))
-    return sorted(values) if values in ({*"01"}, {*"012"}) else []
+        yield f"names such as {for_tests[0]} say otherwise", "add a column named split to the list"
 
 
 def _is_only_a_split(folder: str) -> bool:
@@ -202,19 +179,20 @@ def _is_only_a_split(folder: str) -> bool:
     return rest in USUAL_SPLITS or rest in ("query", "gallery")
 
 
-def _split_like(sheet: Sheet, name: str) -> list[str]:
+def _split_like(sheet: Sheet, name: str, title: str) -> list[str]:
     """Return the values of a column that seems to hold splits, and otherwise none."""
     if not 0 < len(set(sheet.sample(name))) <= _FEW_SPLITS:
         return []
     spellings = pc.unique(sheet.text(name)).drop_null()[: _FEW_SPLITS + 1].to_pylist()
-    values, title = sorted({s.lower() for s in spellings}), name.rpartition(".")[2]
-    if len(spellings) > _FEW_SPLITS:
-        return []
+    values = sorted({spelling.lower() for spelling in spellings})
     if answers := _yes_or_no(title, values):
-        return values if set(answers.values()) - set(TRAINING) else []
-    said = [split_in(spelling) for spelling in spellings]
+        return values if set(answers.values()) != {"train"} else []
+    # `te` alone may be Telugu, so abbreviations count only beside a value for training.
+    short = any(split_in(value) == "train" or _abbreviated(value) == "train" for value in values)
+    said = [split_in(s) or (_abbreviated(s.lower()) if short else None) for s in spellings]
     worded = set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
-    titled = squeezed(title) in _NUMBERED or split_in(title) or "split" in squeezed(title)
+    titled = _NUMBERED.fullmatch(squeezed(title)) or split_in(title)
     coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{_YES}|{_NO}")
     asks = _YES_OR_NO.fullmatch(squeezed(title)) and squeezed(title).startswith("is")
-    return values if worded or coded or (asks and len(values) < 3) else []
+    few = len(spellings) <= _FEW_SPLITS
+    return values if few and (worded or coded or (asks and len(values) < 3)) else []
