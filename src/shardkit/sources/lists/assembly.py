@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError
 from shardkit.format.keys import META_PREFIX
 from shardkit.options import PackOptions
 from shardkit.sources.base import Inventory
@@ -54,7 +54,8 @@ def assemble(
         origins["label"] = label.origin
     else:
         label = None
-        _point_out_labels(sheet, roles, keys, options)
+        if options.multi_label or not options.labels:
+            labels.point_out_labels(sheet, roles, keys, options)
 
     if roles.split:
         split, split_origin = sheet.text(roles.split), f"column {roles.split!r}"
@@ -98,15 +99,6 @@ def assemble(
     ignored = {"not in the list": unlisted} if unlisted else {}
     classes = label.classes if label else None
     return Inventory(table, ignored, kinds, classes, sheet.warnings, roles=origins)
-
-
-def _point_out_labels(sheet: Sheet, roles: Roles, keys: Any, options: PackOptions) -> None:
-    ways = [] if options.labels else labels.ways_to_label(sheet, roles, keys)
-    problem = f"No image of {sheet.title} has a label. {'; '.join(ways)}{'.' * bool(ways)}"
-    if options.multi_label and not options.append:
-        raise UsageError(problem)
-    if ways:
-        sheet.warn(problem)
 
 
 def _label_sets(sheet: Sheet, label: labels.Labels, first: Numbers, split: Any) -> pa.ListArray:

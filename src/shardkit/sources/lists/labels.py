@@ -31,8 +31,7 @@ _NUMBER = re.compile(
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,]000")
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]{1,5})?[eE]\+(?:1[1-9]|[2-9][0-9])")
 _BIT = re.compile(f"{YES}|{NO}")
-_QUOTED = r'"(?:[^"\\]|\\.)*"'
-_LIST_ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))""")
+_LIST_ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^][,]+))""")
 _PLURAL = re.compile(r"(?i)(tag|label|classe|categorie|genre|attribute|keyword)s$")
 _KEEP_AS_META = "Give --labels none to keep it as meta, or choose another with --label-column."
 
@@ -60,7 +59,7 @@ def read_labels(sheet: Sheet, columns: tuple[str, ...], keys: Any, options: Pack
             places = {sheet.header.get(c, c): codes(t) for c, t in zip(columns, texts, strict=True)}
             origin = f"a 1 in the {len(columns):,} columns {columns[0]!r} to {columns[-1]!r}"
             return _from_ones(sheet, places, origin, options)
-    elif not pattern and (places := _vector_places(sheet, texts[0], classes)):
+    elif not pattern and (places := _vector_places(sheet, texts[0], classes, options)):
         return _from_ones(sheet, places, f"the places of 1 in {origin}", options)
 
     values = cells = pa.chunked_array([chunk for text in texts for chunk in text.chunks], TEXT)
@@ -99,27 +98,30 @@ def read_labels(sheet: Sheet, columns: tuple[str, ...], keys: Any, options: Pack
 Places = dict[str, tuple[Any, list[str]]]  # for each class, the `codes` of what the rows say of it
 
 
-def _vector_places(sheet: Sheet, cells: Any, classes: set[str]) -> Places:
+def _vector_places(sheet: Sheet, cells: Any, classes: set[str], options: PackOptions) -> Places:
     """If the cells are vectors such as `[0, 1, 1, 0]`, their positions are the classes."""
     numbers, spellings = codes(cells)
-    vectors: list[list[str]] = []
-    for cell in spellings:
-        items = [] if _is_gap(cell) else [n.rstrip(".") for n in re.findall(r"[^][(),;|\s]+", cell)]
-        bits = all(map(_BIT.fullmatch, items)) and cell.count("[") < 2
-        if not bits or cell in classes or _NUMBER.fullmatch(cell):
-            return {}
-        vectors.append(items)
-    widths = sorted(set(map(len, filter(None, vectors))))
-    if len(widths) > 1 and widths[0] > 2:
-        row = numbers == list(map(len, vectors)).index(widths[0])
+    words = {c: [n.rstrip(".") for n in re.findall(r"[^][(),;|\s]+", c)] for c in spellings}
+    words = {cell: items for cell, items in words.items() if items and not _is_gap(cell)}
+    vectors = {
+        cell: items
+        for cell, items in words.items()
+        if all(_BIT.fullmatch(item) or _is_gap(item) for item in items)
+        and not (cell in classes or cell.count("[") > 1 or _NUMBER.fullmatch(cell))
+    }
+    width = max(map(len, vectors.values()), default=0)
+    odd = next((cell for cell in words if len(vectors.get(cell, ())) != width), None)
+    # A list of labels, such as `0 1` or `2 0 1`, repeats none of them.
+    if odd and options.multi_label and any(len(set(v)) < len(v) for v in vectors.values()):
         raise UsageError(
-            f"The vector in {sheet.place(row)} has {widths[0]} places, and others have "
-            f"{widths[-1]}. Complete it. If the numbers are labels, give --label-pattern '(\\d+)'."
+            f"The labels look like vectors of {width} zeros and ones, but {odd[:80]!r} in "
+            f"{sheet.place(numbers == spellings.index(odd))} is none. Correct it. If the numbers "
+            "are labels, give --label-pattern '(\\d+)'."
         )
-    # `0 1` in every row is rather the two labels 0 and 1.
-    if len(widths) != 1 or widths == [1] or list(filter(None, vectors)) == [["0", "1"]]:
+    if odd or width < 2 or list(vectors.values()) == [["0", "1"]]:
         return {}
-    return {str(n): (numbers, [v[n] if v else "" for v in vectors]) for n in range(widths[0])}
+    rows = [vectors.get(cell, [""] * width) for cell in spellings]
+    return {str(n): (numbers, [row[n] for row in rows]) for n in range(width)}
 
 
 def _from_ones(sheet: Sheet, places: Places, origin: str, options: PackOptions) -> Labels:
@@ -218,13 +220,10 @@ def _items(cell: str) -> list[str]:
     """Read a list as JSON, Python, NumPy or SQL prints it."""
     if cell[0] + cell[-1] not in ("[]", "{}", "()"):
         return [cell]
-    inner = cell[1:-1].strip()
-    # A dotted name that leads through several lists gives lists of lists of names.
-    if inner[:1] == "[" and re.fullmatch(r"(?:[][,\s]|null)*", re.sub(_QUOTED, "", inner)):
-        inner = ",".join(re.findall(_QUOTED, inner))
-    if re.fullmatch(r"[-+.0-9\s]*", inner):
+    if re.fullmatch(r"[-+.0-9\s]*", inner := cell[1:-1].strip()):
         return inner.split()
-    if re.search(r"""["']\s*:|^\[|^\{""", inner):
+    # Lists of lists of names are what a dotted name gives; those of numbers are rather boxes.
+    if re.search(r"""["']\s*:|^\{|^\[[\[\s]*[-0-9]""", inner):
         raise UsageError(
             f"The labels {cell[:80]!r} are objects or lists themselves. Give --label-column the "
             "dotted name of a field inside them, or take their names with --label-pattern."
@@ -265,62 +264,49 @@ def _why_no_classes(
 
 def _check_for_lists(sheet: Sheet, column: str, spellings: list[str], example: Example) -> None:
     """Refuse cells that surely hold several labels, and warn of those that may."""
-    what = f"Column {column!r} of {sheet.title}"
-    ways = "If each part is a label, give --multi-label."
+    what, ways = (
+        f"Column {column!r} of {sheet.title}",
+        "If each part is a label, give --multi-label.",
+    )
     if sheet.separator == LINES and not re.search("[|;,]", "".join(spellings)):
         ways += " If the parts are columns, name them all with --columns, as in path,label,x,y."
-    cuts = {mark: {s: _parts(s, mark) for s in spellings if mark in s} for mark in "|;, "}
-    if sure := _surely_a_list(sheet, spellings, cuts):
+    sure, maybe = list(filter(_is_bracketed, spellings)), []
+    if not (numbers := _numbers(spellings)):
+        for mark in "|;, ":
+            lists, doubtful = _lists_among(spellings, mark, column, sheet.separator == LINES)
+            sure, maybe = sure or lists, maybe or doubtful
+    elif sheet.separator != ";" and not all("," in text for text in numbers):
+        sure = [text for text in numbers if "," in text]  # `3,0` beside `1` is no decimal comma
+    if sure:
         raise UsageError(
-            f"{what} holds lists, such as {example(sure)}, and an image has one label. {ways} "
+            f"{what} holds lists, such as {example(sure[0])}, and an image has one label. {ways} "
             f"{_KEEP_AS_META} --label-pattern takes a part of each value, or all with '(.+)'."
         )
-    for mark, cut in () if _numbers(spellings) else cuts.items():
-        if cut and (mark in "|;" or _may_be_lists(sheet, column, spellings, cut, mark)):
-            shown = example(max(cut, key=len))
-            sheet.warn(f"{what} may hold lists, such as {shown}. Each became one label. {ways}")
-            return
+    if maybe:
+        shown = example(max(maybe, key=len))
+        sheet.warn(f"{what} may hold lists, such as {shown}. Each became one label. {ways}")
 
 
-Cut = dict[str, list[str]]  # the values that hold one mark, such as `|`, and their parts
-
-
-def _surely_a_list(sheet: Sheet, spellings: list[str], cuts: dict[str, Cut]) -> str | None:
-    if bracketed := next(filter(_is_bracketed, spellings), None):
-        return bracketed
-    if numbers := _numbers(spellings):
-        # `3,0` is a number where commas are decimal points, and otherwise the labels 3 and 0.
-        mixed = len(cuts[","]) < len(numbers) and sheet.separator != ";"
-        return next(iter(cuts[","]), None) if mixed else None
-    known = set(spellings)
-    for mark, cut in cuts.items():
-        test = any if mark in "|;" else all
-        lists = [
-            text
-            for text, parts in cut.items()
-            if len(parts) > 1
-            and (test(part in known for part in parts) or all(map(_NUMBER.fullmatch, parts)))
-        ]
-        # `hot dog` beside `hot` and `dog` is one class, unless such pairs are common.
-        if lists and (mark != " " or 10 * len(lists) >= len(spellings)):
-            return lists[0]
-    return None
-
-
-def _may_be_lists(sheet: Sheet, column: str, spellings: list[str], cut: Cut, mark: str) -> bool:
-    """Tell tags from names that have a comma or a space. Tags come again in other company."""
+def _lists_among(
+    spellings: list[str], mark: str, column: str, in_lines: bool
+) -> tuple[list[str], list[str]]:
+    """Return the values that `mark` surely divides into labels, and those that it may."""
+    if not (cut := {text: _parts(text, mark) for text in spellings if mark in text}):
+        return [], []
+    known, sure, hints = set(spellings), [], 0
+    for text, parts in cut.items():
+        alone, numbers = [p in known for p in parts], [bool(_NUMBER.fullmatch(p)) for p in parts]
+        if len(parts) > 1 and (all(alone) or all(numbers) or (mark in "|;" and any(alone))):
+            sure.append(text)
+        # No one name is `haze slash_burn`, a row of attributes `cat 10 20`, or a line's `3 cat`.
+        hints += any(alone) or "_" in text or sum(numbers) > 1 or (in_lines and any(numbers[:1]))
+    # Tags come again in other company. `cat train` beside `cat dev` is left to the planner.
     words = Counter(word for text in spellings for word in set(cut.get(text, [text])))
-    again = 2 * sum(count > 1 for count in words.values()) >= len(words)
-    # `cat train` beside `cat dev` is rather a split, which planning points out.
-    if len(words) < len(spellings) or (again and SPLIT_FOLDERS.isdisjoint(words)):
-        return True
-    if _PLURAL.search(column) or (mark == "," and any(words[text] > 1 for text in spellings)):
-        return True
-    # A row of attributes has several numbers, as in `cat 10 20`, or starts with one: `3 cat`.
-    numbers = [[bool(_NUMBER.fullmatch(part)) for part in parts] for parts in cut.values()]
-    return len(cut) == len(spellings) and all(
-        sum(row) > 1 or (sheet.separator == LINES and row[:1] == [True]) for row in numbers
-    )
+    again = 2 * sum(n > 1 for n in words.values()) >= len(words) and not SPLIT_FOLDERS & set(words)
+    # `hot dog` beside `hot` and `dog` is one class, unless such values are common.
+    enough = len(spellings) / 10 if mark == " " else 1
+    tags = mark in "|;" or hints >= enough or again or len(words) < len(spellings)
+    return sure if len(sure) >= enough else [], [*cut] if tags or _PLURAL.search(column) else []
 
 
 def _check_names(
@@ -390,7 +376,7 @@ def without_false_labels(paths: Paths, label: Any, absent: Mask) -> pa.Dictionar
     return named(numbers, names)
 
 
-def ways_to_label(sheet: Sheet, roles: Roles, keys: Any) -> list[str]:
+def point_out_labels(sheet: Sheet, roles: Roles, keys: Any, options: PackOptions) -> None:
     """Say how to get labels, where there is anything that they might have come from."""
     ways, names, others = [], list(sheet.columns), [*roles.meta, *sheet.fields]
     if len(found := indicator_columns(sheet, (n for n in names if n in roles.meta))) > 1:
@@ -398,10 +384,14 @@ def ways_to_label(sheet: Sheet, roles: Roles, keys: Any) -> list[str]:
         given = f"{found[0]}..{found[-1]}" if block else ",".join(found)
         ones = sum(flags(matches(sheet.text(name), YES)).astype(np.int32) for name in found)
         more, kind = (" --multi-label", "0/1") if np.max(ones) > 1 else ("", "one-hot")
-        ways.append(f"--label-column '{given}'{more} reads {counted(len(found), kind + ' column')}")
+        ways.append(f"--label-column {given!r}{more} reads {counted(len(found), kind + ' column')}")
         others = [name for name in others if name not in found]
     if others:
         ways.append(f"--label-column takes them from one of {', '.join(others[:8])}")
     if pc.any(pc.match_substring(keys[:1000], "/")).as_py():
         ways.append("--labels parent takes them from folders")
-    return ways
+    problem = f"No image of {sheet.title} has a label. {'; '.join(ways)}{'.' * bool(ways)}"
+    if options.multi_label and not options.append:
+        raise UsageError(problem)
+    if ways and not options.labels:
+        sheet.warn(problem)

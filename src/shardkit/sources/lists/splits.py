@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardkit.errors import UsageError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.layout import is_split_name
 from shardkit.options import PackOptions
 from shardkit.sources.base import SPLIT_FOLDERS, USUAL_SPLITS
@@ -31,9 +32,9 @@ _YES_OR_NO = re.compile(
     r"(?:is|in|for)?(train|val|test|holdout|heldout)(?:ing|id|idation)?(?:image|img|set)?"
 )
 _YES, _NO = f"{YES}|[ytx]", f"{NO}|[nf]"
-_SHORT_FOR = {"train": "tr|trn|tra", "val": "va|vl|vld", "test": "te|ts|tst"}
+_SHORT_FOR = {"tr": "train", "trn": "train", "va": "val", "te": "test", "ts": "test", "tst": "test"}
 _ALL_SPLITS = re.compile(r"(?i)(?:partitions?|splits|test_split)\.[\w.]+$")  # of a list
-_NUMBERED = re.compile("partition|subset|set|evaluationstatus|.*split.*")  # of a column
+_SPLIT_TITLE = re.compile("partition|subset|set|usage|phase|evaluationstatus|.*split.*")
 
 
 def read_splits(sheet: Sheet, values: Any, column: str | None, options: PackOptions) -> Any:
@@ -89,13 +90,9 @@ def _yes_or_no(column: str, values: Collection[str]) -> Mapping[str, str]:
     return {value: yes if re.fullmatch(_YES, value) else no for value in values}
 
 
-def _abbreviated(value: str) -> str | None:
-    return next((s for s, short in _SHORT_FOR.items() if re.fullmatch(short, value)), None)
-
-
 def _map_for(values: Sequence[str]) -> str:
     """Spell the flag for these values, with a question mark where only the user knows the split."""
-    pairs = ",".join(f"{v}={split_in(v) or _abbreviated(v) or '?'}" for v in values[:_FEW_SPLITS])
+    pairs = ",".join(f"{v}={split_in(v) or _SHORT_FOR.get(v, '?')}" for v in values[:_FEW_SPLITS])
     return f"--split-map {shlex.quote(pairs)}" + " with a split for each ?" * ("=?" in pairs)
 
 
@@ -180,19 +177,18 @@ def _is_only_a_split(folder: str) -> bool:
 
 
 def _split_like(sheet: Sheet, name: str, title: str) -> list[str]:
-    """Return the values of a column that seems to hold splits, and otherwise none."""
-    if not 0 < len(set(sheet.sample(name))) <= _FEW_SPLITS:
-        return []
-    spellings = pc.unique(sheet.text(name)).drop_null()[: _FEW_SPLITS + 1].to_pylist()
+    """Return the few values of a column whose title or words speak of splits, or else none."""
+    spellings: list[str] = []
+    if len(set(sheet.sample(name))) <= _FEW_SPLITS:
+        with suppress(ShardkitError):  # a column of bytes
+            spellings = pc.unique(sheet.text(name)).drop_null()[: _FEW_SPLITS + 1].to_pylist()
     values = sorted({spelling.lower() for spelling in spellings})
-    if answers := _yes_or_no(title, values):
-        return values if set(answers.values()) != {"train"} else []
+    answers = _yes_or_no(title, values)
+    said = [answers.get(s.lower()) or split_in(s) or _SHORT_FOR.get(s.lower()) for s in spellings]
+    titled = _SPLIT_TITLE.fullmatch(squeezed(title)) or split_in(title) or answers
     # `te` alone may be Telugu, so abbreviations count only beside a value for training.
-    short = any(split_in(value) == "train" or _abbreviated(value) == "train" for value in values)
-    said = [split_in(s) or (_abbreviated(s.lower()) if short else None) for s in spellings]
-    worded = set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
-    titled = _NUMBERED.fullmatch(squeezed(title)) or split_in(title)
-    coded = titled and len(values) > 1 and all_match(values, f"[0-9]|{_YES}|{_NO}")
-    asks = _YES_OR_NO.fullmatch(squeezed(title)) and squeezed(title).startswith("is")
-    few = len(spellings) <= _FEW_SPLITS
-    return values if few and (worded or coded or (asks and len(values) < 3)) else []
+    plain = "train" in said or any(map(split_in, spellings)) or squeezed(title) == "mode"
+    worded = plain and set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
+    return (
+        values if len(said) <= _FEW_SPLITS and set(said) != {"train"} and (titled or worded) else []
+    )
