@@ -117,6 +117,27 @@ def test_a_column_that_holds_images_out_is_pointed_out(pack, column, train, othe
     assert bool(second.notes) == (not train)  # rows without a split are pointed out
 
 
+@pytest.mark.parametrize(
+    ("column", "train", "other"), [("mode", "tr", "te"), ("x", "TRN", "TST"), ("set", "T", "H")]
+)
+def test_abbreviated_splits_are_pointed_out_with_their_map(pack, column, train, other):
+    cells = [f"{key},{bird},{other if key in HELD_OUT else train}" for key, bird in TRUTH.items()]
+    first = pack("l.csv", SIX, l_csv=[f"file,label,{column}", *cells])
+    filled = advice(first, "--split-map").replace("h=?", "h=test").replace("t=?", "t=train")
+    second = pack(f"l.csv {advice(first, '--split-column')} {filled}")
+    assert (second.data["test"], len(second.data["train"])) == (HELD_OUT, 4)
+
+
+def test_a_language_is_no_split(pack):
+    assert pack("l.csv", SIX, l_csv=["file,label,lang", "0.jpg,a,te", "1.jpg,a,hi"]).notes == ""
+
+
+def test_a_mark_for_held_out_images_is_seen_below_many_blanks(pack):
+    listed = ["file,label,is_valid", *["0.jpg,a,"] * 300, "1.jpg,a,x"]
+    first = pack("l.csv", SIX, l_csv=listed)
+    assert pack(f"l.csv {advice(first, '--split-column')}").data["val"] == {"1.jpg": "a"}
+
+
 def test_numbered_splits_are_mapped_to_names(pack):
     cells = [f"{key},{bird},{n // 2}" for n, (key, bird) in enumerate(TRUTH.items())]
     assert "--split-map" in pack("l.csv", SIX, l_csv=["file,label,partition", *cells]).notes
@@ -245,6 +266,37 @@ def test_two_one_hot_places_are_not_two_labels(pack, no, yes):
 def test_unsure_places_in_a_vector_are_refused(pack):
     got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1, -1]"])
     assert (got.data, "-1 beside 0" in got.notes) == (None, True)
+
+
+@pytest.mark.parametrize("broken", ["[1, null, 0]", "[1, 0]", "[1, 2, 0]", "1"])
+def test_one_broken_vector_never_turns_the_others_into_labels(pack, broken):
+    got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1, 1]", f"1.jpg\t{broken}"])
+    assert (got.data, "row 2 of l.tsv" in got.notes) == (None, True)
+
+
+def test_labels_that_repeat_are_read_by_the_pattern_that_is_named(pack):
+    first = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1, 1]", "1.jpg\t[2]"])
+    second = pack(f"l.tsv --multi-label {advice(first, '--label-pattern')}")
+    assert [second.meta[key]["labels"] for key in SIX[:2]] == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize("gap", ["", "NaN", "[]"])
+def test_a_missing_vector_is_not_one_of_zeros(pack, gap):
+    got = pack("l.tsv --multi-label", SIX, l_tsv=["0.jpg\t[0, 1, 1]", f"1.jpg\t{gap}"])
+    assert (list(got.meta), got.summary.skipped) == (["0.jpg"], {"no_label": 1})
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes"),
+    [
+        (["cat dog", "cat", "owl"], ["cat", "dog", "owl"]),
+        (["haze slash_burn", "cloudy"], ["cloudy", "haze", "slash_burn"]),
+    ],
+)
+def test_a_few_tags_between_spaces_are_pointed_out(pack, cells, classes):
+    listed = ["file,label", *(f"{SIX[n]},{cell}" for n, cell in enumerate(cells))]
+    assert "--multi-label" in pack("l.csv", SIX, l_csv=listed).notes
+    assert pack("l.csv --multi-label").summary.classes == classes
 
 
 def test_names_that_were_divided_at_spaces_are_pointed_out(pack):
@@ -425,6 +477,11 @@ def test_a_shops_list_is_no_inventory_report(pack, gcs, header):
         ("l_csv", ["file label size", *rows("{key} {bird} 1")], ""),
         ("l_lst", rows("{n}\t{bird}\t{key}"), "--label-column 2"),
         ("l_json", [json.dumps([{"file": k, "label": v} for k, v in TRUTH.items()])], ""),
+        (
+            "l_manifest",
+            rows('{{"source-ref":"{key}","job":{n},"job-metadata":{{"class-name":"{bird}"}}}}'),
+            "--label-column job-metadata.class-name",
+        ),
         ("l_jsonl", rows('{{"file":"{key}","a":{{"b.c":"{bird}"}}}}'), "--label-column a.b.c"),
     ],
 )
