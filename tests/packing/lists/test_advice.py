@@ -447,7 +447,9 @@ def test_a_point_among_decimal_commas_is_not_read_as_one(pack):
     got = pack("l.csv", SIX, l_csv=listed)
     assert got.meta["1.jpg"] == {"mass": "1.234,5", "seen": "1.500", "x": 2.5}
     assert "'seen' is stored as text, because '1.500' in row 3" in got.notes
-    assert pack("l.csv", l_csv=["path;seen", "0.jpg;1.500"]).meta["0.jpg"] == {"seen": 1.5}
+    alone = pack("l.csv", l_csv=["path;seen", "0.jpg;1.500"])
+    assert (alone.meta["0.jpg"], "may be in thousands" in alone.notes) == ({"seen": 1.5}, True)
+    assert pack("l.csv", l_csv=["path;mass;x", "0.jpg;0,5;0.250"]).meta["0.jpg"]["x"] == 0.25
 
 
 @pytest.mark.parametrize("flags", ["", "--label-column 2"])

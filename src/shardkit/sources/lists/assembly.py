@@ -25,6 +25,7 @@ from shardkit.storage import listing
 from shardkit.text import counted, some
 
 _NUMERIC = r"[-+]?\p{Nd}+(?:[.,\p{Zs}]\p{Nd}+)*(?:[eE][-+]\d+)?"
+_THOUSANDS = r"0|-?[1-9][0-9]{0,2}(\.[0-9]{3})*"
 
 
 def assemble(
@@ -139,9 +140,8 @@ def _meta(
             values = _as_known(sheet, column, name, kind)
         else:
             kind, values = column.narrowest(name)
-            if column.form == "text" and (doubt := _unclear_number(sheet, title, kind, commas)):
+            if column.form == "text" and _unclear_number(sheet, title, kind, commas):
                 kind, values = "string", column.values
-                sheet.warn(f"Column {title!r} is stored as text, because {doubt}.")
         kinds[name], columns[META_PREFIX + name] = kind, values
     return kinds, columns
 
@@ -155,17 +155,19 @@ def _has_decimal_commas(sheet: Sheet) -> bool:
     )
 
 
-def _unclear_number(sheet: Sheet, name: str, kind: str, commas: bool) -> str | None:
-    """Name the cell that keeps a column of numbers from being stored as numbers, if one does."""
-    sample = sheet.text(name, 1000).drop_null()
-    if kind == "float" and commas and all_match(sheet.text(name), r"-?[0-9]{1,3}(\.[0-9]{3})*"):
-        plain, why = "[^.]*", "may be in thousands, since the list has decimal commas"
+def _unclear_number(sheet: Sheet, name: str, kind: str, commas: bool) -> bool:
+    """Warn of a cell that may not be the number that it seems. Return whether to store text."""
+    sample, as_text = sheet.text(name, 1000).drop_null(), kind == "string" or commas
+    if kind == "float" and sheet.separator != "," and all_match(sheet.text(name), _THOUSANDS):
+        plain, why = "[^.]*", "may be in thousands" + ", as the list has decimal commas" * commas
     elif kind == "string" and 2 * flags(matches(sample, _NUMERIC)).sum() > len(sample):
         plain, why = f"[0-9]+|{cells.FLOAT}", "is not a plain number such as 1234.5"
     else:
-        return None
-    row = pc.index(matches(text := sheet.text(name), plain), False).as_py()
-    return f"{text[row].as_py()[:80]!r} in {sheet.place(row)} {why}" if row >= 0 else None
+        return False
+    if (row := pc.index(matches(text := sheet.text(name), plain), False).as_py()) >= 0:
+        how = "is stored as text, because" if as_text else "is read with decimal points, though"
+        sheet.warn(f"Column {name!r} {how} {text[row].as_py()[:80]!r} in {sheet.place(row)} {why}.")
+    return as_text
 
 
 def _gathered(column: Column, first: Numbers, name: str, *, as_text: bool) -> Column:

@@ -63,7 +63,7 @@ class Column(NamedTuple):
     @classmethod
     def of_objects(cls, values: Iterable[Any], name: str) -> Column:
         try:
-            texts = [None if value is None else _encode(value) for value in values]
+            texts = [None if value is None else to_json(value) for value in values]
         except (TypeError, ValueError, OverflowError) as error:
             raise ShardkitError(
                 f"Column {name!r}: {str(error).rstrip('.')}. Columns hold text, numbers, and lists "
@@ -178,7 +178,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
 
 
 def _decode(values: Any, kind: str) -> pa.ChunkedArray:

@@ -270,7 +270,7 @@ def _check_for_lists(sheet: Sheet, column: str, spellings: list[str], example: E
     )
     if sheet.separator == LINES and not re.search("[|;,]", "".join(spellings)):
         ways += " If the parts are columns, name them all with --columns, as in path,label,x,y."
-    sure, maybe = list(filter(_is_bracketed, spellings)), []
+    sure, maybe = list(filter(_is_bracketed, spellings)), list[str]()
     if not (numbers := _numbers(spellings)):
         for mark in "|;, ":
             lists, doubtful = _lists_among(spellings, mark, column, sheet.separator == LINES)

@@ -126,8 +126,8 @@ def find_path(sheet: Sheet, options: PackOptions) -> str:
     inner = [name for name, way in sheet.fields.items() if way[:-1] == (found[0],)]
     if inner or pa.types.is_nested(arrow) or "binary" in str(arrow):
         raise UsageError(
-            f"Column {found[0]!r} of {sheet.title} holds the images or other data, not paths. Save "
-            "the images as files and list those, or give --path-column another of "
+            f"Column {found[0]!r} of {sheet.title} holds the images or other data, not paths. If "
+            "it has the images as bytes, give --image-column NAME. Or give --path-column one of "
             f"{describe(sheet, [*inner, *sheet.columns])}."
         )
     return found[0]

@@ -49,7 +49,7 @@ class ListSource:
     def __init__(self, locations: Sequence[str], options: PackOptions) -> None:
         self.files, self.options = sorted(set(locations)), options
         self._folders = [file.rpartition("/")[0] or "/" for file in self.files]
-        shared = "/".join(os.path.commonprefix([f.split("/") for f in self._folders])) or "/"
+        shared = "/".join(os.path.commonprefix([f.split("/") for f in self._folders])) or "/"  # noqa: RUF071
         home = None if any(map(is_remote, self._folders)) and not is_remote(shared) else shared
         self._named = {_escaped((home and relative_to(f, home)) or f): f for f in self.files}
 
