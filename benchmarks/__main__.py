@@ -17,14 +17,14 @@ from benchmarks import arguments, measure, sets
 
 MODULES = (
     *("pack", "read", "tf_reading", "scale", "harness", "loader", "decode", "views"),
-    *("upkeep", "cloud", "stalls", "gpu"),
+    *("upkeep", "coco", "cloud", "stalls", "gpu"),
 )
 
 
 def _invocations(module: str, given: Namespace) -> list[list[str]]:
     if module in ("pack", "read", "tf_reading", "scale"):
         return [["--rounds", str(given.rounds), "--sets", *given.sets]]
-    if module in ("decode", "stalls"):
+    if module in ("decode", "coco", "stalls"):
         return [["--rounds", str(given.rounds)]]
     if module == "loader":
         return [[str(sets.packed(name))] for name in given.sets]

@@ -13,6 +13,7 @@ from tests.support.sources import class_names, jpeg, write_tree
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # These need data of their own, and run beside the tests of their features.
 RUN_ELSEWHERE = {"bench.md", "recipes.md", "tensorflow.md", "training.md", "upkeep.md"}
+RUN_ELSEWHERE |= {"annotations.md"}
 RUN_ELSEWHERE |= {"moving.md", "tutorial.md"}  # in tests/slow and tests/frameworks
 
 

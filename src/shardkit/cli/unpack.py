@@ -62,6 +62,9 @@ def command(
     else:
         present = f"; {result.present:,} there already" * bool(result.present)
         show(f"Wrote {counted(result.written, 'file')} to {result.folder}{present}.")
+        if result.folders:
+            images, *attached = result.folders
+            show(f"The images are in {images}, and their attachments in {some(attached, 9)}.")
         if result.by_split:
             show("A key is in two splits, so each split has a folder.")
         if result.renamed:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardkit.dataset.contents import Contents, schema_of, shown_names, shown_table
+from shardkit.dataset.contents import Contents, schema_of, shown_names, shown_table, with_sizes
 from shardkit.dataset.views import SETS_COLUMN, Relabelled, Selected, Weighted
 from shardkit.errors import UsageError
 from shardkit.loading.hashing import Numbers, derive, fractions
@@ -136,7 +136,8 @@ def _matching(contents: Contents, expression: pc.Expression) -> Numbers:
         return None
 
     names = shown_names(contents.meta_types)
-    empty = schema_of([*names.values()], contents.meta_types).empty_table().rename_columns([*names])
+    schema = schema_of([*names.values()], contents.meta_types)
+    empty = with_sizes(schema.empty_table()).rename_columns([*names])
     if why := fault(empty):
         raise UsageError(
             f"The expression {expression} does not fit the table: {why}. Its columns are "

@@ -3,6 +3,7 @@
 The description is a table with a row for each record, of which a caller names the columns:
 
 - `key`, `label` (-1 for none), `width`, `height`, `group`, `note` and each `meta/<name>`
+- for an attachment, `meta/<name>` says where it lies, and `Split.table` shows its size
 - where the image lies, for a pack: `dataset` (its location), `path`, `offset`, `size` and `version`
 """
 
@@ -19,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardkit.errors import DamagedDataset, UsageError
+from shardkit.format.annotation_columns import REFERENCE
 from shardkit.format.keys import META_PREFIX, META_TYPES, part_of
 from shardkit.format.manifest import Commit
 from shardkit.loading.records import Records, Rows
@@ -87,11 +89,17 @@ def shown_table(contents: Contents, columns: Sequence[str] | None) -> pa.Table:
     for name in names:
         if name not in known:
             raise UsageError(f"The table has no column {name!r}. It has: {some(known, 20)}.")
-    table = contents.table([known[name] for name in names]).rename_columns(names)
+    table = with_sizes(contents.table([known[name] for name in names])).rename_columns(names)
     if "label" not in names:
         return table
     labels = pc.if_else(pc.less(table["label"], 0), None, table["label"])
     return table.set_column(names.index("label"), "label", labels)
+
+
+def with_sizes(table: pa.Table) -> pa.Table:
+    """Replace where each attachment lies by its number of bytes."""
+    sized = (pc.struct_field(c, "size") if c.type == REFERENCE else c for c in table.columns)
+    return pa.table(list(sized), table.column_names)
 
 
 class Stored(StoredRecords):
@@ -149,12 +157,26 @@ class Stored(StoredRecords):
             def load(shard: int, meta: _StoredMeta | None = meta) -> pa.Table:
                 index = shards.table(shard, extra)
                 found = meta.of(shard, index["key"]) if meta else {}
+                found = {n: _in_frames(c, index) for n, c in found.items()}
                 columns = [found.get(f.name) or _column(shards, shard, index, f) for f in schema]
                 return pa.table(columns, schema=schema)
 
             threads = 32 if shards.store.remote else 4
             with closing(map_ahead(load, numbers, threads=threads)) as tables:
                 yield from tables
+
+
+def _in_frames(column: pa.ChunkedArray, index: pa.Table) -> Any:
+    """Point the references to attachments at their records. Any other column stays as it is."""
+    if column.type != REFERENCE:
+        return column
+    listed = column.combine_chunks()
+    # The running checksum serves as the version, since it changes with the attachment.
+    places = (
+        index[name].cast(pa.int64()).combine_chunks() for name in ("crc32c", "offset", "length")
+    )
+    fields = [listed.field("path"), listed.field("size"), *places]
+    return pa.StructArray.from_arrays(fields, fields=list(REFERENCE), mask=listed.is_null())
 
 
 def _column(shards: Shards, shard: int, index: pa.Table, field: pa.Field) -> Any:

@@ -21,6 +21,7 @@ from shardkit.dataset.contents import Contents, Stored
 from shardkit.dataset.mixing import Joined
 from shardkit.dataset.views import SETS_COLUMN, Relabelled, Selected, digest_of
 from shardkit.errors import UsageError
+from shardkit.format.annotation_columns import FRAME, measured
 from shardkit.format.keys import ANY_SPLIT, LABEL_SETS, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
@@ -203,6 +204,8 @@ class DatasetSource:
             chosen = list(types)
         elif [name.lower() for name in chosen] == ["none"] and set(chosen).isdisjoint(types):
             return {}
+        if FRAME not in chosen and set(chosen) & set(measured(types)):
+            chosen = [*chosen, FRAME]  # or the boxes could not follow a change of size
         for name in chosen:
             if name not in types:
                 raise UsageError(f"{self.root} has no meta column {name}: {some(types, 9)}.")

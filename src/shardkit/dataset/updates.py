@@ -16,9 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardkit.dataset.contents import Contents
+from shardkit.dataset.contents import Contents, with_sizes
 from shardkit.dataset.views import SETS_COLUMN, Updated, filled_table
 from shardkit.errors import UsageError
+from shardkit.format.annotation_columns import BYTES
 from shardkit.format.index import MAX_GROUP_BYTES
 from shardkit.format.keys import LABEL_SETS, META_PREFIX, META_TYPES
 from shardkit.loading.hashing import Numbers
@@ -103,6 +104,8 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
             values[column] = _groups(sheet, title)
         elif column in ("width", "height"):
             _check_unchanged(sheet, title, contents.table([column])[column].take(numbers))
+        elif types.get(column.removeprefix(META_PREFIX)) == BYTES:
+            _check_same_sizes(sheet, title, with_sizes(contents.table([column]))[0].take(numbers))
         elif not sheet.columns[title].empty:
             if title == column.removeprefix(META_PREFIX) and title not in types:
                 warnings += _if_meant_as_labels(sheet, title, contents.classes)
@@ -252,6 +255,16 @@ def _check_unchanged(sheet: Sheet, title: str, stored: pa.ChunkedArray) -> None:
         raise UsageError(
             f"The {title} in {sheet.place(other.argmax())} is not the image's, which cannot be "
             f"changed. To keep it as meta, name the column {META_PREFIX}{title}."
+        )
+
+
+def _check_same_sizes(sheet: Sheet, title: str, stored: pa.ChunkedArray) -> None:
+    """`Split.table` shows an attachment's size, and may be given back."""
+    given = whole(_without_gaps(sheet, title))
+    if (other := flags(pc.not_equal(given, stored.cast(TEXT).fill_null("")))).any():
+        raise UsageError(
+            f"{title} is an attachment, and {sheet.place(other.argmax())} would change it. To "
+            "replace the files, pack again: leave it out with --meta-columns, and give --attach."
         )
 
 

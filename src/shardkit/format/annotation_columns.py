@@ -25,15 +25,16 @@ MEASURED = {
 }
 
 # A column of an inventory: the size that each image must have in its file, once it is upright.
+# It is empty for an image that has boxes and no frame, which must then keep its geometry.
 EXPECTED_SIZE = "expected_size"
 
 BYTES = "bytes"
 REFERENCE = pa.struct(
     [
-        ("path", pa.large_string()),  # under the folder that --attach gave
+        ("path", pa.large_string()),  # under the folder that --attach gave, in the first pack
         ("size", pa.int64()),
         ("version", pa.int64()),
-        # In a repack there is no path. The bytes are in this frame of the shard that has the image.
+        # Only in a repack: the bytes are in this frame of the shard that has the image.
         ("frame_offset", pa.int64()),
         ("frame_length", pa.int64()),
     ]

@@ -26,6 +26,16 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|tar\.\w+)$", re.IGNORECASE)
 _TFRECORD = re.compile(r"\.tfrec(ords?)?\b|-\d{5}-of-\d{5}$", re.IGNORECASE)
 
 
+def _recognise_coco(
+    sources: Sequence[str], options: PackOptions, given: PackOptions
+) -> Source | None:
+    if not all(source.lower().endswith((".json", ".json.gz")) for source in sources):
+        return None
+    from shardkit.sources.annotations import coco
+
+    return coco.recognise(sources, options, given)
+
+
 def _recognise_lists(sources: Sequence[str], options: PackOptions, _: PackOptions) -> Source | None:
     if not all(map(is_list_name, sources)):
         return None
@@ -38,6 +48,7 @@ def _recognise_lists(sources: Sequence[str], options: PackOptions, _: PackOption
 # The first to answer wins. A kind that goes by file names belongs between the folder and the glob.
 _KINDS: tuple[Callable[[Sequence[str], PackOptions, PackOptions], Source | None], ...] = (
     folder.recognise,
+    _recognise_coco,
     _recognise_lists,
     folder.recognise_glob,
 )

@@ -49,6 +49,8 @@ def run_of(job: Job, base: Manifest | None) -> Run:
     else:
         options = recorded_options.inherit(job.options, job.sources, base, None)
         source = detect.open_source(job.sources, options, job.options, job.table, spool)
+        if in_force := getattr(source, "in_force", None):  # COCO's objects imply --multi-label
+            options = in_force(base)
         if source.kind == "folder":
             _refuse_inside(job.dest, job.sources[0])
     if base is None:

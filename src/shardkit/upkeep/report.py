@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -14,9 +15,11 @@ import pyarrow as pa
 from PIL import Image
 
 from shardkit.errors import DamagedDataset
+from shardkit.format.annotation_columns import BOXES, CATEGORIES, measured
 from shardkit.format.manifest import Manifest
 from shardkit.options import flag
 from shardkit.pages import render
+from shardkit.pages.charts import COLOURS
 from shardkit.planning.recorded_options import DEFAULTS, shaped_by
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
@@ -45,6 +48,7 @@ _CONVERTED = 12
 _SETS = 4
 _MEMBERS = 3
 _COMMITS = 20
+_BOXES = 100
 _THUMBNAIL_SIDE = 200
 _MAX_SHOWN_BYTES = 32 << 20
 _MAX_SHOWN_PIXELS = 80_000_000
@@ -57,6 +61,20 @@ class Card(NamedTuple):
     title: str
     key: str
     detail: str
+
+
+class Box(NamedTuple):
+    place: list[float]  # x, y, width and height
+    category: str
+    colour: str
+
+
+class Picture(NamedTuple):
+    """A thumbnail, with the record's boxes in the pixels of its stored size."""
+
+    source: str  # a data: URL, or a few words on why there is none
+    size: tuple[int, int] = (1, 1)
+    boxes: Sequence[Box] = ()
 
 
 def report(
@@ -100,6 +118,7 @@ def report(
             sheet=sheet,
             converted_cards=converted,
             pictures=pictures,
+            box_limit=_BOXES if BOXES in measured(manifest.meta) else 0,
             classes=figures.class_section(
                 manifest.classes, figures.class_counts(manifest, index_rows)
             ),
@@ -198,8 +217,7 @@ def _card(spot: Spot, name: str | None, key: str, *details: str | None) -> Card:
 
 def _thumbnails(
     store: Store, manifest: Manifest, spots: Iterable[Spot], display: Progress
-) -> dict[Spot, str]:
-    """Return a data: URL for each record, or a few words on why it has none."""
+) -> dict[Spot, Picture]:
     wanted = sorted(set(spots))
     splits = {split: Shards(store, manifest, split) for split in dict(wanted)}
     display.stage("Drawing thumbnails", len(wanted))
@@ -214,22 +232,37 @@ def _thumbnails(
     return result
 
 
-def _thumbnail(shards: Shards, position: int) -> str:
+def _thumbnail(shards: Shards, position: int) -> Picture:
     shard, row = (int(found[0]) for found in shards.places(np.array([position])))
     index = shards.index(shard)
     if (
         index.length[row] > _MAX_SHOWN_BYTES
         or index.width[row] * index.height[row] > _MAX_SHOWN_PIXELS
     ):
-        return "too large to show"
+        return Picture("too large to show")
     encoded = io.BytesIO()
     try:
+        record = shards.record(shard, row)
         # Leave EXIF behind: a browser would apply its orientation, and training does not.
-        with Image.open(io.BytesIO(shards.record(shard, row).image), formats=["JPEG"]) as image:
+        with Image.open(io.BytesIO(record.image), formats=["JPEG"]) as image:
             image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
             image.convert("RGB").save(encoded, "JPEG", quality=70, comment=b"")
     except DamagedDataset:
-        return "damaged: run shardkit verify"
+        return Picture("damaged: run shardkit verify")
     except (OSError, ValueError, Image.DecompressionBombError):
-        return "does not decode"
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+        return Picture("does not decode")
+    source = "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    boxes = _boxes(record.meta, shards.manifest) if BOXES in measured(shards.meta_types) else []
+    return Picture(source, (record.width, record.height), boxes)
+
+
+def _boxes(meta: Mapping[str, Any], manifest: Manifest) -> list[Box]:
+    """Give each class one colour, and the first classes different ones."""
+    numbers, boxes = meta.get(BOXES, [])[: 4 * _BOXES], []
+    names = meta.get(CATEGORIES, []) if manifest.meta.get(CATEGORIES) == "list<string>" else []
+    for at in range(len(numbers) // 4):
+        place, name = numbers[4 * at : 4 * at + 4], names[at] if at < len(names) else ""
+        number = manifest.classes.index(name) if name in manifest.classes else sum(name.encode())
+        if all(map(math.isfinite, place)) and min(place[2:]) >= 0:
+            boxes.append(Box(place, short(name, 60), COLOURS[number % len(COLOURS)]))
+    return boxes

@@ -1,17 +1,26 @@
-"""`unpack`: records back as files."""
+"""`unpack`: records back as files.
+
+With attachments, the images go into a folder `images`, and each attachment into one of its name.
+"""
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardkit.dataset.contents import Stored
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.annotation_columns import attachments
+from shardkit.format.keys import META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.progress import Progress, reporting
 from shardkit.reading.index import Block, Index
@@ -46,6 +55,7 @@ class Unpacked:
     renamed: int  # of those two, the files whose name is not their key
     blocked: int
     blocked_names: list[str]  # the first hundred
+    folders: list[str] = field(default_factory=list)  # with attachments: the images', then theirs
     list_file: str | None = None
     pack_options: dict[str, Any] | None = None  # with which `pack` reads that list back
 
@@ -54,6 +64,7 @@ class _File(NamedTuple):
     name: str
     renamed: bool
     data: bytes
+    is_image: bool = True
 
 
 def unpack(
@@ -94,11 +105,30 @@ def unpack(
         display.stage("Unpacking", total, "records")
         with closing(_files(store, manifest, selection, by_split)) as files:
             result = _write(files, out, access, by_split, display)
+    images, attached = _folders(manifest)
+    result = replace(result, folders=[images.rstrip("/"), *attached.values()] if attached else [])
     if listed is None or not result.ok:  # a row would give its label to the file in the way
         return result
     chosen = {split: None if keys is None else wanted for split, _ in selection}
     options = write_list(listed, store, manifest, chosen, partial(_file_name, by_split), access)
-    return replace(result, list_file=listed, pack_options={"image_root": out, **options})
+    if attached := {n: its for n, its in attached.items() if _has_files(f"{out}/{its}", access)}:
+        options["attach"] = ",".join(f"{name}={out}/{its}" for name, its in attached.items())
+        options["attach_optional"] = True  # or a record that had none would be refused
+    root = f"{out}/{images}".rstrip("/")
+    return replace(result, list_file=listed, pack_options={"image_root": root, **options})
+
+
+def _folders(manifest: Manifest) -> tuple[str, dict[str, str]]:
+    """Return what goes before an image's name, and the folder of each attachment."""
+    attached = {name: safe_name(name) for name in attachments(manifest.meta)}
+    images = "images"
+    while images in map(str.lower, attached):
+        images += "_"
+    return f"{images}/" * bool(attached), attached
+
+
+def _has_files(folder: str, access: Access) -> bool:
+    return bool(open_store(folder, access).children("", 1))
 
 
 def _keys_repeat(store: Store, manifest: Manifest, display: Progress) -> bool:
@@ -128,8 +158,11 @@ def _files(
     store: Store, manifest: Manifest, selection: Selection, by_split: bool
 ) -> Generator[_File]:
     splits = {split: Shards(store, manifest, split) for split in manifest.splits}
+    images, attached = _folders(manifest)
+    sources = lru_cache(1)(lambda split: _side_file_names(splits[split], list(attached)))
     for (split, number), keys in selection.items():
         shards = splits[split]
+        side_files = sources(split)(number) if attached else {}
         table = shards.table(number, ["note"])
         index, converted = Index(number, table), table.filter(table["note"].is_valid())
         notes = set(converted["key"].to_pylist())
@@ -140,7 +173,32 @@ def _files(
         with closing(shards.read(blocks)) as runs:
             for record in (record for run in runs for record in run):
                 name = _file_name(by_split, split, record.key, record.key in notes)
-                yield _File(name, name != f"{split}/" * by_split + record.key, record.image)
+                renamed = name != f"{split}/" * by_split + record.key
+                yield _File(images + name, renamed, record.image)
+                for column in (its for its in attached if its in record.meta):
+                    its = _side_file_name(name, record.key, side_files[record.key][column])
+                    yield _File(f"{attached[column]}/{its}", False, record.meta[column], False)
+
+
+def _side_file_names(shards: Shards, names: list[str]) -> Callable[[int], dict[str, Any]]:
+    """Return a function that gives a shard's side files as they were named, by key and column."""
+    table = Stored(shards).table(["key", *(META_PREFIX + name for name in names)])
+    paths = pa.table({name: pc.struct_field(table[META_PREFIX + name], "path") for name in names})
+    starts = [0, *accumulate(entry.records for entry in shards.entries)]
+
+    def of_shard(number: int) -> dict[str, Any]:
+        rows = slice(starts[number], starts[number + 1])
+        return dict(zip(table["key"][rows].to_pylist(), paths[rows].to_pylist(), strict=True))
+
+    return of_shard
+
+
+def _side_file_name(image: str, key: str, packed_as: str | None) -> str:
+    """Return the image's name with the side file's extension: 1.png, or 1.jpg.png if it was so."""
+    stem, extension = posixpath.splitext(packed_as or "")
+    if posixpath.basename(stem) != posixpath.basename(key):
+        image = posixpath.splitext(image)[0]
+    return safe_name(image + (extension or ".bin"))
 
 
 def _file_name(by_split: bool, split: str, key: str, converted: bool) -> str:
@@ -166,7 +224,7 @@ def _write(
                 renamed += file.renamed and result != "blocked"
                 if result == "blocked" and len(blocked) < _NAMED:
                     blocked.append(file.name)
-                display.advance(1)
+                display.advance(int(file.is_image))
     return Unpacked(
         ok=not blocked,
         folder=folder,

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from shardkit.dataset.contents import Stored
 from shardkit.errors import UsageError
+from shardkit.format.annotation_columns import BYTES
 from shardkit.format.keys import LABEL_SETS, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.reading.shards import Shards
@@ -48,6 +49,7 @@ def write_list(
     splits = {split: Stored(Shards(store, manifest, split)) for split in chosen}
     multi_label = any(stored.multi_label for stored in splits.values())
     meta = {n: kind for n, kind in manifest.meta.items() if n != LABEL_SETS or not multi_label}
+    meta = {name: kind for name, kind in meta.items() if kind != BYTES}  # those are files
     titles = {role: _unused(role, meta) for role in ("path", "label", "split", "group")}
     used = {"path", "split"}
 

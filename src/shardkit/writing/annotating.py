@@ -96,7 +96,7 @@ class Annotator:
     def _fetch(self, rows: pa.Table, name: str) -> Generator[bytes | Unavailable]:
         """Yield one attachment of the rows that have it."""
         rows = rows.filter(rows[META_PREFIX + name].is_valid())
-        where = pa.Table.from_struct_array(rows[META_PREFIX + name])
+        where = pa.Table.from_struct_array(rows[META_PREFIX + name].combine_chunks())
         if name in self.options.get("attach", ()):
             return self._side_files(where, name)
         return self._stored_files(rows, where, name)
@@ -138,6 +138,10 @@ class Annotator:
         if expected is None:
             return None
         size, turned, _ = image.reshaped or ((image.width, image.height), False, False)
+        if not expected:
+            if size != (image.width, image.height):
+                return Skipped(GEOMETRY, "it must be shrunk, and its boxes state no image size")
+            return self._doubtful_turn(image, "boxes", sized=False) if turned else None
         if tuple(expected) == size:
             return self._doubtful_turn(image, "boxes") if turned else None
         drawn = f"its boxes were drawn on {expected[0]} x {expected[1]} pixels"

@@ -1,6 +1,6 @@
 """What describes an image besides its label: boxes, captions and side files such as masks.
 
-    coco        COCO JSON files as a source; uses coco_file
+    coco        COCO JSON files as a source; uses coco_file and coco_columns
     side_files  --attach: finds each image's file in another folder
     resizing    moves boxes to where they lie in the stored image; uses run_lengths
 
@@ -25,7 +25,7 @@ def annotated(
         from shardkit.sources.annotations import side_files
 
         side_files.attach(found, root, options, known_meta)
-    if has_frame(found.meta):
+    if has_frame({**known_meta, **found.meta}):
         from shardkit.sources.annotations import resizing
 
         resizing.follow(found, options)

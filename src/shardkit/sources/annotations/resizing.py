@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,9 @@ _PLACES = 3  # decimals that a moved point keeps
 
 
 def follow(found: Inventory, options: PackOptions) -> None:
+    """Give each row the size that its image must have, and move what is measured in it."""
     table = found.table
-    frames = table[META_PREFIX + FRAME].to_pylist()
+    frames = table[META_PREFIX + FRAME].to_pylist() if FRAME in found.meta else [None] * len(table)
     for key, frame in zip(table["key"], frames, strict=True):
         if frame is not None and (len(frame) != 2 or min(frame) < 1):
             raise UsageError(f"The {FRAME} of {key} is {frame!r:.60}, and no width and height.")
@@ -43,14 +45,32 @@ def follow(found: Inventory, options: PackOptions) -> None:
     old = [(frame[0], frame[1]) if frame else (1, 1) for frame in frames]
     stored = {size: _stored(size, rules) for size in set(old)}
     new = [stored[size] for size in old]
-    table = table.append_column(EXPECTED_SIZE, table[META_PREFIX + FRAME])
+    expected = list(frames)
+    for row in _without_frame(found, frames):
+        if options.resize:
+            raise UsageError(
+                f"Nothing says which size the boxes of {table['key'][row]} were drawn on, so they "
+                f"cannot follow --resize. Give the image its width and height in the annotations "
+                f"(in a list, as {FRAME}), or leave out --resize."
+            )
+        expected[row] = []
+    table = table.append_column(EXPECTED_SIZE, pa.array(expected, META_TYPES["list<int>"]))
     if old != new:
-        _refuse_unmeasured(found, table)
+        _refuse_unmeasured(found)
         moved = [list(size) if frame else None for size, frame in zip(new, frames, strict=True)]
         table = _replaced(table, FRAME, pa.array(moved, META_TYPES["list<int>"]))
         for name in annotation_columns.measured(found.meta):
             table = _replaced(table, name, _moved(table, name, old, new))
     found.table = table
+
+
+def _without_frame(found: Inventory, frames: list[Any]) -> list[int]:
+    """Return the rows that describe places in an image of unknown size."""
+    names = [META_PREFIX + name for name in annotation_columns.MEASURED if name in found.meta]
+    rows = [row for row, frame in enumerate(frames) if frame is None]
+    values = found.table.select(names).take(rows).to_pylist() if rows and names else []
+    filled = (any(value not in (None, [], "[]") for value in row.values()) for row in values)
+    return list(compress(rows, filled))
 
 
 def _stored(size: Size, rules: ImageRules) -> Size:
@@ -59,7 +79,7 @@ def _stored(size: Size, rules: ImageRules) -> Size:
     return size
 
 
-def _refuse_unmeasured(found: Inventory, table: pa.Table) -> None:
+def _refuse_unmeasured(found: Inventory) -> None:
     """A column of boxes that has another type than COCO's would be left behind."""
     for name in annotation_columns.MEASURED.keys() & found.meta.keys():
         if name not in annotation_columns.measured(found.meta):

@@ -128,8 +128,8 @@ def _match(keys: Any, files: pa.Table, location: str, root: str) -> Positions:
         # The side files lie beside the images, and no image is a side file.
         stems = pc.if_else(np.isin(np.arange(len(files)), own), None, stems)
     for spelling in _spellings(names):
-        at = _positions(_without_extension(spelling), stems)
-        at = np.where(at >= 0, at, _positions(spelling, stems))  # as 1.jpg.png
+        at = _positions(spelling, stems)  # as 1.jpg.png
+        at = np.where(at >= 0, at, _positions(_without_extension(spelling), stems))
         if (at := np.where(at == own, -1, at)).max(initial=-1) >= 0:
             _refuse_ambiguous(keys, files["name"], stems, at, location)
             return at

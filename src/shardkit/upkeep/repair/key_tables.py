@@ -33,8 +33,10 @@ from shardkit.sources import columns
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
+from shardkit.upkeep.repair.attachments import as_cells, with_side_files
 from shardkit.upkeep.repair.source import CommitSource
 from shardkit.upkeep.repair.staging import CannotRebuild, Staging
+from shardkit.writing.annotating import without_versions
 from shardkit.writing.sinks import write_key_table
 
 Rows = dict[tuple[str, str], dict[str, Any]]
@@ -71,7 +73,7 @@ def rebuild_keys(
         raise CannotRebuild(
             "it is made from its commit's shards and indexes, one of which is damaged"
         ) from error
-    packed = pa.concat_tables([schema.empty_table(), *shards.values()])
+    packed = with_side_files(pa.concat_tables([schema.empty_table(), *shards.values()]), source)
     skipped = _described(_skipped_only_here(store, manifest, sound, ours), packed, source)
 
     def staged(packed: pa.Table, skipped: Rows) -> tuple[str, KeyTable]:
@@ -93,6 +95,7 @@ def rebuild_keys(
             threads=_THREADS,
         )
         packed = pa.concat_tables([schema.empty_table(), *proven])
+        packed = without_versions(with_side_files(packed, source))
         file, checksum = staged(packed, {at: row | {"version": 0} for at, row in skipped.items()})
         if lost := _losses(commit, packed):
             staging.warnings.append(f"{name} finds every record again. It lost {'; '.join(lost)}.")
@@ -134,7 +137,7 @@ def _shard_rows(
                 blocks = shards.read(shards.load_index(number).blocks(shards.block_bytes))
                 records = (record for block in blocks for record in block)
                 for row, record in zip(rows, compress(records, wanted), strict=True):
-                    row.update({keys.META_PREFIX + n: value for n, value in record.meta.items()})
+                    row.update(as_cells(record.meta))
             yield (split, number), pa.Table.from_pylist(rows, schema)
 
 

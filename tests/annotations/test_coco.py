@@ -1,0 +1,231 @@
+"""COCO files are read as their tools write them, or refused with the cause."""
+
+import gzip
+import json
+
+import pytest
+
+import shardkit
+from shardkit import ShardkitError, UsageError
+from tests.annotations.drawn import (
+    box_of,
+    captions,
+    coco,
+    column,
+    instances,
+    picture,
+    records,
+    saved,
+)
+from tests.support.inline import pack, planned, skipped
+from tests.support.sources import snapshot, write_tree
+
+
+def test_objects_and_captions_become_typed_meta_in_format_1(source, dest):
+    coco(source, range(3))
+    document = instances(range(3), area=480.5, iscrowd=0, segmentation=[[1, 2.5, 3, 4, 5, 6]])
+    crowd = {"counts": [6000, 144], "size": [64, 96]}
+    document["annotations"][2] |= {"image_id": 0, "category_id": 90, "iscrowd": 1}
+    document["annotations"][2] |= {"segmentation": crowd, "bbox": [0.1, 0.2, 30.33, 4]}
+    document["images"][0]["license"] = 3
+    files = [
+        saved(source / "instances.json", document),
+        saved(source / "c.json", captions(range(3))),
+    ]
+    summary = pack(files, dest)
+    assert (summary.classes, summary.warnings) == (["dog", "owl", "ant"], [])
+    found = records(dest)
+    assert found["0.jpg"].meta == {
+        "boxes": [*box_of(0), 0.1, 0.2, 30.33, 4],
+        "categories": ["dog", "ant"],
+        "category_ids": [2, 90],
+        "annotation_ids": [100, 102],
+        "iscrowd": [0, 1],
+        "area": [480.5, 480.5],
+        "segmentation": [[[1, 2.5, 3, 4, 5, 6]], crowd],
+        "box_frame": [96, 64],
+        "original_size": [96, 64],
+        "captions": ["Höhe 0 a", "Höhe 0 b"],
+        "image_id": 0,
+        "license": 3,
+        "labels": [0, 2],
+    }
+    assert (found["2.jpg"].meta["boxes"], found["2.jpg"].labels) == ([], [])
+    assert json.loads((dest / "manifest.json").read_text())["format_version"] == 1
+    assert shardkit.verify(dest).ok and pack(files, dest).status == "up_to_date"
+
+
+def test_cocos_own_layout_gives_its_splits(source, dest):
+    for name, numbers in {"train2017": range(4), "val2017": range(4, 6), "test2017": [6]}.items():
+        write_tree(source / name, {f"{n}.jpg": picture(box_of(n)) for n in numbers})
+        if name == "test2017":
+            bare = {key: its for key, its in instances(numbers).items() if key != "annotations"}
+            saved(source / "annotations/image_info_test2017.json", bare)
+        else:
+            saved(source / f"annotations/instances_{name}.json", instances(numbers))
+            saved(source / f"annotations/captions_{name}.json", captions(numbers))
+    summary = pack(f"{source}/annotations/*.json", dest, image_root=source)
+    assert {n: s.records for n, s in summary.splits.items()} == {"train": 4, "val": 2, "test": 1}
+    data = shardkit.open_dataset(dest)
+    record = data["val"].get("val2017/5.jpg")
+    assert (record.meta["boxes"], record.meta["captions"][0]) == (box_of(5), "Höhe 5 a")
+    assert (data["test"][0].labels, "boxes" in data["test"][0].meta) == (None, False)
+
+
+def test_a_file_in_each_splits_folder_may_reuse_names_and_ids(source, dest):
+    for split, numbers in {"train": range(4), "valid": range(2)}.items():
+        coco(source / split, numbers, "_annotations.coco.json")
+    pack(f"{source}/*/_annotations.coco.json", dest)
+    valid = shardkit.open_dataset(dest)["valid"]
+    assert {r.key: r.meta["boxes"] for r in valid} == {f"valid/{n}.jpg": box_of(n) for n in (0, 1)}
+
+
+def test_a_folder_that_only_mentions_a_split_names_none(source, dest):
+    assert list(pack(coco(source / "test_project"), dest).splits) == ["train"]
+
+
+def test_captions_alone_give_no_classes(source, dest):
+    coco(source, range(2))
+    assert pack(saved(source / "captions.json", captions(range(2))), dest, resize=32).classes == []
+    assert column(dest, "captions")["1.jpg"] == ["Höhe 1 a", "Höhe 1 b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "encode"),
+    [
+        (
+            "A.JSON",
+            lambda d: json.dumps(d, indent=2, sort_keys=True).replace("\n", "\r\n").encode(),
+        ),
+        ("a.json", lambda d: json.dumps(d).encode("utf-8-sig")),
+        ("a.json", lambda d: json.dumps(d).encode("utf-16")),
+        ("a.json.gz", lambda d: gzip.compress(json.dumps(d).encode())),
+        ("a.json", lambda d: json.dumps(d | {"annotations": d["annotations"][::-1]}).encode()),
+    ],
+)
+def test_however_the_file_is_saved_the_shards_are_the_same(source, dest, tmp_path, name, encode):
+    clean = coco(source, segmentation=[[1, 2.5, 3, 4, 5, 6]])
+    (source / name).write_bytes(encode(json.loads(clean.read_text())))
+    pack(clean, tmp_path / "clean")
+    pack(source / name, dest)
+    assert snapshot(dest, "train-*") == snapshot(tmp_path / "clean", "train-*") != {}
+
+
+def test_ids_and_sizes_may_be_text_and_text_may_look_like_polygons(source, dest):
+    coco(source, [0])
+    document = instances([0], note='"segmentation": [[1, 2]]')
+    document["images"][0] |= {"id": "0", "width": "96", "height": 64.0}
+    pack(saved(source / "a.json", document), dest)
+    meta = records(dest)["0.jpg"].meta
+    assert (meta["boxes"], meta["box_frame"]) == (box_of(0), [96, 64])
+    assert meta["note"] == ['"segmentation": [[1, 2]]']
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("annotations", {"category_id": 3}, "category_id 3 is not among"),
+        ("annotations", {"bbox": [1, 2, 3]}, "not the four numbers"),
+        ("annotations", {"bbox": [1, 2, "3", 4]}, "not the four numbers"),
+        ("annotations", {"bbox": [1, 2, float("nan"), 4]}, "not the four numbers"),
+        ("annotations", {"bbox": [9, 9, -3, 4]}, "negative width"),
+        ("annotations", {"bbox": []}, "1.jpg has no bbox"),
+        ("annotations", {"image_id": None}, "without image_id"),
+        ("annotations", {"area": "large"}, "is no number"),
+        ("images", {"id": 0}, "two images with the id 0"),
+        ("images", {"file_name": "0.jpg"}, "lists 0.jpg twice"),
+        ("images", {"file_name": None}, "without file_name"),
+        ("images", {"file_name": "\ud800.jpg"}, "no Unicode"),
+        ("categories", {"id": 7}, "two categories with the id 7"),
+    ],
+)
+def test_a_fault_is_named_and_nothing_is_packed(source, dest, part, change, message):
+    document = json.loads(coco(source).read_text())
+    document[part][1] |= change
+    with pytest.raises(ShardkitError, match=message):
+        pack(saved(source / "instances.json", document), dest)
+    assert not (dest / "manifest.json").exists()
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(source, dest):
+    text = (file := coco(source, [0], segmentation=[[1, 2, 3, 4, 5, 6]])).read_text()
+    for end in range(1, len(text), 7):
+        file.write_text(text[:end])
+        with pytest.raises(ShardkitError, match=r"instances\.json"):
+            pack(file, dest)
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"bbox": [0.1, 0.2, 0.5, 0.5]}, "not in fractions"),
+        ({"bbox": [50, 30, 90, 60]}, "may be two corners"),
+    ],
+)
+def test_boxes_in_another_form_are_pointed_out(source, dest, change, warning):
+    assert warning in "".join(pack(coco(source, **change), dest).warnings)
+
+
+def test_missing_images_and_stray_annotations_are_accounted_for(source, dest):
+    document = instances(range(6))
+    coco(source, range(4))
+    del document["images"][5]
+    summary = pack(saved(source / "instances.json", document), dest)
+    assert skipped(dest) == {"4.jpg": "missing"}
+    assert "1 image id not among its images" in "".join(summary.warnings)
+
+
+def test_two_files_must_not_both_describe_an_image(source, dest):
+    first = coco(source, name="instances_train.json")
+    with pytest.raises(UsageError, match="both have objects"):
+        pack([first, coco(source, name="keypoints_train.json")], dest)
+    with pytest.raises(UsageError, match="in train and in val"):
+        pack([first, coco(source, name="instances_val.json")], dest)
+    with pytest.raises(UsageError, match="--split-map"):
+        pack([coco(source, [7], "extra.json"), source / "instances_val.json"], dest)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_list_with_a_column_named_images_is_still_a_list(source, dest, rows):
+    coco(source)
+    lines = [json.dumps({"path": f"{n}.jpg", "label": "a", "images": []}) for n in range(rows)]
+    (source / "list.json").write_text("\n".join(lines))
+    assert pack(source / "list.json", dest, path_column="path").packed == rows
+
+
+def test_options_choose_columns_groups_and_labels(source, dest):
+    document = json.loads(coco(source, range(30)).read_text())
+    for image in document["images"]:
+        image["video"] = image["id"] // 3
+    options = {"group_column": "video", "split": "train=0.5,val=0.5", "labels": "none"}
+    summary = pack(saved(source / "a.json", document), dest, meta_columns="boxes", **options)
+    assert (summary.classes, sorted(summary.meta)) == ([], ["box_frame", "boxes"])
+    assert [split.records % 3 for split in summary.splits.values()] == [0, 0]
+    with pytest.raises(UsageError, match="--label-column does not apply"):
+        pack(source / "a.json", dest.with_name("other"), label_column="x")
+
+
+def test_an_append_joins_categories_by_name_and_notices_changed_boxes(source, dest):
+    pack(file := coco(source, range(4)), dest, resize=32)
+    coco(source, range(6))
+    document = instances(range(4, 6))
+    document["categories"] = [{"id": 2, "name": "yak"}, {"id": 7, "name": "dog"}]
+    summary = pack(saved(source / "more.json", document), dest, append=True)
+    assert (summary.packed, summary.classes) == (2, ["dog", "owl", "ant", "yak"])
+    found = records(dest)
+    assert [found[f"{n}.jpg"].labels for n in (3, 4, 5)] == [[1], [3], [0]]
+    assert found["5.jpg"].meta["boxes"] == [number / 2 for number in box_of(5)]
+    saved(file, instances(range(4), bbox=[1, 1, 2, 2]))
+    with pytest.raises(ShardkitError, match="boxes"):
+        pack(file, dest)
+
+
+def test_a_stopped_pack_resumes_only_with_the_same_annotations(source, dest):
+    text = (file := coco(source)).read_text()
+    planned(file, dest)
+    saved(file, instances(range(6), bbox=[1, 1, 2, 2]))
+    with pytest.raises(ShardkitError, match="unfinished work of a different pack"):
+        pack(file, dest)
+    file.write_text(text)
+    pack(file, dest)
+    assert column(dest, "boxes") == {f"{n}.jpg": box_of(n) for n in range(6)}
