@@ -271,3 +271,13 @@ def test_the_paths_of_labelling_tools_find_their_files(cook):
     cook("Label Studio and CVAT", ["media/upload/4/7.jpg", "camera/P7.JPG"], lists)
     assert inline.contents("from-studio") == {"train": {"upload/4/7.jpg": "wren"}}
     assert inline.contents("from-cvat") == {"train": {"P7.JPG": "wren"}}
+
+
+def test_ground_truths_manifest_names_its_classes(cook):
+    row = {
+        "source-ref": "s3://b/images/7.jpg",
+        "birds": 1,
+        "birds-metadata": {"class-name": "wren"},
+    }
+    cook("SageMaker Ground Truth", ["images/7.jpg"], {"output.manifest": [json.dumps(row)]})
+    assert inline.contents("shards") == {"train": {"7.jpg": "wren"}}
