@@ -1,11 +1,14 @@
-"""A dataset that release 1.0.0 wrote. It is never written again: every release must open it."""
+"""A dataset in each format. None is ever written again: every release must open them."""
 
 import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 import shardkit
+from shardkit.format import layout
 from tests.support import inline
 from tests.support.sources import snapshot, write_tree
 
@@ -45,3 +48,19 @@ def test_the_order_and_the_bytes_of_records_have_not_changed(dest):
     # Repair rebuilds shards from this order and encoding.
     inline.pack(GOLDEN / "format-1", dest)
     assert snapshot(dest, "val-*") == snapshot(GOLDEN / "format-1", "val-*")
+
+
+def test_format_2_with_a_key_table_in_parts_opens_whole_and_grows(source, dest):
+    shutil.copytree(GOLDEN / "format-2", dest)
+    data = shardkit.open_dataset(dest)
+    assert described(data) == json.loads((GOLDEN / "format-2.json").read_text())
+    assert all(split.get(r.key) == r for split in data.values() for r in split)
+    assert len(snapshot(dest, "keys/*")) == 3 and shardkit.verify(dest).ok
+    write_tree(source, ["bee/new.jpg"])
+    assert inline.pack(source, dest, append=True).classes == ["cat", "dog", "bee"]
+
+
+def test_a_release_that_knows_only_format_1_refuses_format_2_by_name(monkeypatch):
+    monkeypatch.setattr(layout, "FORMAT_VERSION", 1)
+    with pytest.raises(shardkit.ShardkitError, match=r"is in format 2.*Upgrade shardkit"):
+        shardkit.open_dataset(GOLDEN / "format-2")

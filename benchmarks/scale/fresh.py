@@ -17,6 +17,14 @@ def open_dataset(dest: str) -> dict[str, float]:
     return {"seconds": time.perf_counter() - started, "records": records}
 
 
+def start_epoch(dest: str, rank: int, ranks: int) -> dict[str, float]:
+    import shardkit
+
+    train, started = shardkit.open_dataset(dest)["train"], time.perf_counter()
+    batch = next(iter(train.loader(256, rank=rank, world_size=ranks)))
+    return {"seconds": time.perf_counter() - started, "records": len(batch.images)}
+
+
 def get_keys(dest: str, key_file: str) -> dict[str, float]:
     first, *later = Path(key_file).read_text().split()
     half = len(later) // 2

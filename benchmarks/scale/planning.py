@@ -1,81 +1,50 @@
-"""The real plan stage, with its stored plan, on a synthetic listing of up to 8 TB."""
+"""The real list, plan and commit stages, on an invented listing of 8 TB and more."""
 
 from __future__ import annotations
 
+import json
+import os
+import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from benchmarks import measure, sets, tables
+from benchmarks.measure import Run
+from benchmarks.peers.common import PROCESSES
 from shardkit.commit.protocol import CommitProtocol
-from shardkit.sources.base import MAX_IMAGES
+from shardkit.commit.work_files import Receipt, attempts_folder, receipt_name, receipts_folder
+from shardkit.format.manifest import Checksum, Shard
 from shardkit.stages.begin import begin
+from shardkit.stages.commit import commit
 from shardkit.stages.job import Job
-from shardkit.stages.plan import plan
 from shardkit.stages.plan_files import task_rows
 from shardkit.stages.summary import SplitSummary
-from shardkit.storage import Access, listing, open_store
+from shardkit.storage import Access, open_store
 from shardkit.text import format_size
+from shardkit.writing.shard_builder import SUFFIXES, Built, Skip
 
-_CLASSES = 1_000
-_ROWS_PER_TABLE = 250_000
-_MEAN_BYTES = 110_000
-_SIGMA = 1.2  # log-normal: a median of 54 KB, and one file in a million above 16 MB
+_GIGABYTES = 3
+_EIGHT_TERABYTES = 73_000_000
 
-
-class Listing:
-    """Tables of ImageNet-like names, such as n00000042/n00000042_012345678.JPEG.
-
-    As in a real listing, a folder's files come together and in no order.
-    """
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self.seconds = 0.0
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        for start in range(0, self._count, _ROWS_PER_TABLE):
-            started = time.perf_counter()
-            table = self._table(start, min(self._count, start + _ROWS_PER_TABLE))
-            self.seconds += time.perf_counter() - started
-            yield table
-
-    def _table(self, start: int, stop: int) -> pa.Table:
-        random, numbers = np.random.default_rng(start), np.arange(start, stop)
-        folder = _digits(numbers * _CLASSES // self._count, 8)
-        file = _digits(numbers * 387_420_489 % 10**9, 9)  # coprime, so each name comes once
-        names = pc.binary_join_element_wise("n", folder, "/n", folder, "_", file, ".JPEG", "")
-        sizes = random.lognormal(np.log(_MEAN_BYTES) - _SIGMA**2 / 2, _SIGMA, len(numbers))
-        versions = random.integers(16 * 10**17, 17 * 10**17, len(numbers))
-        columns = [names, sizes.astype(np.int64) + 500, versions, pa.nulls(len(numbers))]
-        return pa.table(columns, names=listing.SCHEMA.names).cast(listing.SCHEMA)
+_seconds_a_name: dict[int, float] = {}
 
 
-def _digits(numbers: np.ndarray, width: int) -> pa.Array:
-    return pc.ascii_lpad(pa.array(numbers).cast(pa.string()), width, "0")
+def _plan(folder: Path, count: int, release: Path | None = None) -> Run:
+    command = [sys.executable, "-m", "benchmarks.scale.invented", folder, count]
+    run = measure.run(command, {"PYTHONPATH": str(release.resolve() / "src")} if release else None)
+    return replace(run, result=json.loads((folder / "result.json").read_text()))
 
 
-def make_plan(folder: str, count: int) -> dict[str, Any]:
-    source = Path(folder, "source")
-    source.mkdir()
-    (source / "unlisted.jpg").touch()  # an empty source is refused before any listing
-    names, started = Listing(count), time.perf_counter()
-    run = plan(begin(Job.of(source, Path(folder, "dest"), {})), names)
-    seconds = time.perf_counter() - started - names.seconds
-    return {"seconds": seconds, "generating": names.seconds, "plan": run.plan}
-
-
-def load_one_task(folder: str, plan: str) -> dict[str, Any]:
+def load_one_task(folder: str) -> dict[str, Any]:
     """Load what a write task loads, and summarise the plan's shards."""
     store, process = open_store(Path(folder, "dest"), Access()), psutil.Process()
+    plan = CommitProtocol(store).claim_on(1).plan
     before, started = process.io_counters().read_chars, time.perf_counter()
     tasks = CommitProtocol(store).read_plan(plan).tasks
     rows = sum(map(len, task_rows(store, plan, tasks[len(tasks) // 2])))
@@ -87,28 +56,63 @@ def load_one_task(folder: str, plan: str) -> dict[str, Any]:
     }
 
 
-def report(full_count: int, given: Namespace, *, seconds: float | None, gigabytes: float) -> None:
-    count = sets.scaled(full_count)
+def commit_simulated(folder: str) -> dict[str, Any]:
+    """Commit shards that are holes. Every tenth skips an image, so all keys are written again."""
+    run = begin(Job.of(Path(folder, "source"), Path(folder, "dest"), {}))
+    store = run.job.store
+    for name in (attempts_folder(run.plan), receipts_folder(run.plan)):
+        os.makedirs(store.locate(name))
+    for number, task in enumerate(CommitProtocol(store).read_plan(run.plan).tasks):
+        stem, sizes, skips = f"{attempts_folder(run.plan)}/{number}", (task.bytes, 1, 1), []
+        for suffix, size in zip(SUFFIXES, sizes, strict=True):
+            with open(store.locate(stem + suffix), "wb") as file:
+                file.truncate(size)
+        if number % 10 == 0:
+            key = next(task_rows(store, run.plan, task))["key"][0].as_py()
+            skips = [Skip(key, "corrupt", "simulated", retry=False)]
+        shard = Shard(task.records - len(skips), *(Checksum(size, 0) for size in sizes))
+        receipt = Receipt(stem, Built(shard, {}, skips))
+        Path(store.locate(receipt_name(run.plan, number))).write_bytes(receipt.encode())
+    started = time.perf_counter()
+    found = commit(run).found
+    return {"seconds": time.perf_counter() - started, "found": found}
+
+
+def report(full_count: int | None, given: Namespace) -> None:
+    count, earlier = sets.scaled(full_count) if full_count else given.names, None
+    if given.release and count <= 100_000_000:  # the most that release 1.0 takes
+        with measure.scratch() as folder:
+            earlier = _plan(folder, count, given.release)
     with measure.scratch() as folder:
-        made = measure.call("scale.planning", "make_plan", folder, count)
-        task = measure.call("scale.planning", "load_one_task", folder, made.result["plan"])
-        stored = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        made = _plan(folder, count)
+        task = measure.call("scale.planning", "load_one_task", folder)
+        committed = measure.call("scale.planning", "commit_simulated", folder)
+        keys = [path.stat().st_size for path in folder.glob("dest/keys/*")]
     shards = SplitSummary(**task.result["shards"])
     measure.expect("planned records", shards.records, count)
+    measure.expect("committed or skipped images", committed.result["found"], count)
 
-    title = f"Planning {count:,} synthetic files"
+    title = f"Planning {count:,} invented files with {PROCESSES} workers"
     size = f"{format_size(shards.bytes)} in {shards.shards:,} shards"
-    tables.heading(
-        f"{title}: {size} (the limit for one run is {MAX_IMAGES:,})", "work", *tables.COST
-    )
-    apart = f"not counting {made.result['generating']:.1f} s to invent the names"
-    tables.row(f"plan, and store {format_size(stored)}; {apart}", *tables.cost([made]))
+    tables.heading(f"{title}: {size}", "work", *tables.COST, "CPU seconds")
+    for name, run in (("--release", earlier), ("this release", made)):
+        if run:
+            steps = pairwise(run.result["starts"].items())
+            stages = ", ".join(f"{stage} {end - start:.0f} s" for (stage, start), (_, end) in steps)
+            work = f"{name}: {stages}; {format_size(run.result['disk'])} of disk"
+            tables.row(work, *tables.cost([run]), f"{run.cpu_seconds:,.0f}")
     loaded = f"{task.result['rows']:,} rows, reading {format_size(task.result['read'])}"
-    tables.row(f"one write task loads {loaded}", *tables.cost([task]))
+    tables.row(f"one write task loads {loaded}", *tables.cost([task]), "")
+    written = f"{format_size(sum(keys))} of keys in {len(keys)} files"
+    tables.row(f"commit of simulated shards, writing {written}", *tables.cost([committed]), "")
 
     tables.heading(f"{title}: the targets", *tables.TARGET)
-    if seconds:
-        tables.at_most("time", made.seconds, seconds, " s")
-    tables.at_most("memory", made.memory.total / 1e9, gigabytes, " GB")
+    largest = max(run.memory.largest for run in (made, committed))
+    tables.at_most("memory of a process", largest / 1e9, _GIGABYTES, " GB")
+    if earlier:
+        tables.at_most("time, against --release", made.seconds / earlier.seconds, 1, "x")
+    if usual := _seconds_a_name.get(sets.scaled(_EIGHT_TERABYTES)):
+        tables.at_most("time a name, against plan73", made.seconds / count / usual, 1.3, "x")
+    _seconds_a_name[count] = made.seconds / count
     tables.at_most("records, max - min", shards.record_spread, 1, "")
     tables.at_most("planned bytes, (max - min) / mean", 100 * shards.byte_spread, 0.1, "%")

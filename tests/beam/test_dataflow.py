@@ -73,6 +73,15 @@ def test_a_job_ends_with_the_local_summary_a_link_and_no_temporary_file(
     assert files_in(gcs, "out") == before
 
 
+def test_verify_reads_on_the_workers_and_leaves_nothing(service, gcs, reference):
+    for name, data in snapshot(Path(reference.dest)).items():
+        gcs.put("bucket", f"out/{name}", data[::-1] if name == "val-00001.tfrecord" else data)
+    before = files_in(gcs, "out")
+    result = shardkit.verify(DEST, runner="DataflowRunner", beam_args=service.flags)
+    assert [problem.file for problem in result.problems] == ["val-00001.tfrecord"]
+    assert (len(service.jobs), files_in(gcs, "out")) == (1, before)
+
+
 def test_what_was_staged_runs_in_an_empty_environment(service, gcs, reference, tmp_path):
     summary = submit(service, wait=False, **OPTIONS)
     assert (summary.status, summary.job_url) == ("submitted", URL)

@@ -1,16 +1,22 @@
 """`--runner DirectRunner`, and how each runner's launch treats flags and mistakes."""
 
+import json
 import shutil
 import socket
+from dataclasses import asdict
 
 import grpc
 import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from click.testing import CliRunner
 
 import shardkit
-from shardkit.engines.beam import flags
+from shardkit.cli.app import app
+from shardkit.engines.beam import flags, transforms
+from shardkit.sources import base
 from tests.beam.alike import OPTIONS, assert_alike, comparable, temporary
-from tests.support.sources import class_names, snapshot, write_tree
+from tests.support import inline
+from tests.support.sources import class_names, flip_bit, snapshot, write_tree
 
 TWICE = ["--direct_runner_bundle_repeat=1"]
 
@@ -40,6 +46,32 @@ def test_bundles_may_run_twice_when_packing_checking_and_appending(photos, sourc
     appended = direct(source, dest, TWICE, workers=1, append=True)
     assert (appended.version, appended.packed, appended.classes[-1]) == (2, 1, "yak")
     assert temporary(snapshot(dest)) == []
+
+
+def test_a_source_in_parts_gives_the_local_bytes_though_bundles_run_twice(
+    photos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(base, "PART_IMAGES", 25)
+    monkeypatch.setattr(transforms, "host_of", lambda job: None)  # workers lack that setting
+    local = inline.pack(photos, tmp_path / "local", **OPTIONS)
+    assert_alike(direct(photos, tmp_path / "beam", TWICE, workers=1, **OPTIONS), local)
+    assert snapshot(tmp_path / "beam", "keys/*") == snapshot(tmp_path / "local", "keys/*")
+    assert len(snapshot(tmp_path / "beam", "keys/*")) == 3
+
+
+def test_verify_names_the_same_damage_on_a_runner(reference, dest, tmp_path):
+    shutil.copytree(reference.dest, dest)
+    assert shardkit.verify(dest, runner="DirectRunner", beam_args=TWICE).ok
+    flip_bit(dest / "train-00004.tfrecord", 100)
+    flip_bit(dest / "keys/00001.parquet", 100)
+    (dest / "index/val-00000.idx").unlink()
+    before, flags = snapshot(dest), ["--runner", "DirectRunner", "--temp_location", tmp_path / "t"]
+    ran = CliRunner().invoke(app, ["verify", str(dest), "--json", *map(str, flags)])
+    here = sorted(map(asdict, shardkit.verify(dest).problems), key=lambda found: found["file"])
+    assert (ran.exit_code, json.loads(ran.stdout)["problems"], len(here)) == (1, here, 3)
+    assert (snapshot(dest), snapshot(tmp_path / "t")) == (before, {})
+    with pytest.raises(shardkit.UsageError, match="needs --runner"):
+        shardkit.verify(dest, beam_args=TWICE)
 
 
 def test_lists_and_datasets_are_sources_too(photos, tmp_path, reference):

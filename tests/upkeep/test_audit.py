@@ -1,4 +1,5 @@
 import json
+import tempfile
 from collections import defaultdict
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardkit
 from shardkit.format.manifest import Manifest
-from shardkit.upkeep import audit
+from shardkit.upkeep import audit, regrouping
 from tests.support.inline import contents, pack
 from tests.support.sources import class_names, jpeg, write_tree
 
@@ -129,6 +130,31 @@ def test_the_list_never_replaces_a_file_of_the_dataset(flawed, tmp_path, name):
     (tmp_path / "link").symlink_to(flawed)
     with pytest.raises(shardkit.UsageError):
         shardkit.audit(flawed, write_exclude=tmp_path / "link" / name)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_an_audit_in_parts_finds_the_same(multi_label, source, dest, tmp_path, monkeypatch):
+    write_tree(source, {f"{n}.jpg": jpeg(n % 25) for n in range(40)})
+    rows = (
+        f"{n}.jpg,{'abc'[n % 15 % 3 * (n < 33)]},{SPLITS[n % 7 % 3]},{n % 31}" for n in range(40)
+    )
+    (source / "list.csv").write_text("\n".join(["path,label,split,who", *rows]))
+    pack(source / "list.csv", dest, group_column="who", multi_label=multi_label, num_shards=2)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+
+    def found():
+        result = shardkit.audit(dest, write_exclude=tmp_path / "drop.jsonl")
+        faults = result.leaks, result.group_leaks, result.conflicts, result.duplicates
+        assert all(fault.count for fault in faults)
+        lines = sorted((tmp_path / "drop.jsonl").read_text().splitlines())
+        examples = [(f.count, f.records, sorted(f.examples, key=repr)) for f in faults]
+        return result.records, result.to_drop, result.small_classes, lines, examples
+
+    whole = found()
+    monkeypatch.setattr(regrouping, "PART_ROWS", 8)
+    assert found() == whole
+    assert list(temporary.iterdir()) == []
 
 
 def test_too_many_records_are_refused_at_once(flawed, monkeypatch):

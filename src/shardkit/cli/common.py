@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import json
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import click
 
 from shardkit.cli.help import GroupedOption
+from shardkit.errors import UsageError
 from shardkit.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -40,6 +42,19 @@ def cloud_options(function: Callable[..., None]) -> Callable[..., None]:
     anonymous = grouped(heading, "--anonymous", None, "Use no credentials (public buckets).")
     payer = grouped(heading, "--billing-project", "PROJECT", "Who pays in a requester-pays bucket.")
     return anonymous(payer(function))
+
+
+def paths_and_beam_args(
+    command: click.Command, arguments: Sequence[str], runner: str | None
+) -> tuple[list[str], list[str]]:
+    """Return the paths, and everything from the first flag that is not the command's."""
+    first = next((n for n, word in enumerate(arguments) if word.startswith("-")), len(arguments))
+    if arguments[first:] and runner is None:
+        name = arguments[first].partition("=")[0]
+        close = difflib.get_close_matches(name, [n for p in command.params for n in p.opts], 1)
+        hint = f"Did you mean {close[0]}?" if close else "Beam's flags need --runner."
+        raise UsageError(f"There is no option {name}. {hint}")
+    return list(arguments[:first]), list(arguments[first:])
 
 
 def show(line: str = "") -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import shardkit
-from shardkit.cli.common import JSON, cloud_options, grouped, show_json
+from shardkit.cli.common import JSON, cloud_options, grouped, paths_and_beam_args, show_json
 from shardkit.cli.help import Command, GroupedOption
 from shardkit.cli.summaries import show_summary, show_warnings
 from shardkit.errors import UsageError
@@ -102,9 +100,7 @@ def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any)
       shardkit pack gs://b/photos gs://b/shards \\
         --runner DataflowRunner --project P --region R
     """
-    paths, beam_args = _divide(list(arguments))
-    if beam_args and given["runner"] is None:
-        raise _unknown(beam_args[0], [name for p in command.params for name in p.opts])
+    paths, beam_args = paths_and_beam_args(command, arguments, given["runner"])
     if len(paths) < 2:
         raise UsageError("Give SOURCE and DEST, before any flags for Beam. See --help.")
     options = {name: value for name, value in given.items() if value not in (None, False, ())}
@@ -113,17 +109,3 @@ def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any)
     )
     show_warnings(summary)
     (show_json if json else show_summary)(summary)
-
-
-def _divide(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Return the paths, and everything from the first flag that is not ours."""
-    flags = (n for n, word in enumerate(arguments) if word.startswith("-"))
-    first = next(flags, len(arguments))
-    return arguments[:first], arguments[first:]
-
-
-def _unknown(word: str, known: Sequence[str]) -> UsageError:
-    name = word.partition("=")[0]
-    close = difflib.get_close_matches(name, known, 1)
-    hint = f"Did you mean {close[0]}?" if close else "Beam's flags need --runner."
-    return UsageError(f"There is no option {name}. {hint}")

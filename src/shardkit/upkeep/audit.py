@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,20 +13,28 @@ import pyarrow as pa
 
 from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Manifest
-from shardkit.progress import reporting
+from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.sources import columns
 from shardkit.sources.base import TRAINING
 from shardkit.stages.job import Location
 from shardkit.storage import Access, open_store
 from shardkit.upkeep.duplicate_sets import REASONS, Flags, Numbers, Sets, split_ranks, to_drop
-from shardkit.upkeep.index_rows import class_name, every_label, every_shard, read_index_rows
+from shardkit.upkeep.index_rows import (
+    class_name,
+    every_label,
+    every_shard,
+    index_tables,
+    with_lists_numbered,
+)
 from shardkit.upkeep.outputs import checked_output, write_output
+from shardkit.upkeep.regrouping import Regroup, in_memory, regrouping
 
 COLUMNS = ("key", "label", "content_hash", "group")
-MAX_RECORDS = 100_000_000
+MAX_RECORDS = 4_000_000_000  # in a thousand parts
 SMALL_CLASS = 10
 
+_FAULTS = ("leaks", "group_leaks", "conflicts", "duplicates")
 _EXAMPLES = 100
 _MEMBERS = 10
 
@@ -85,56 +94,108 @@ def audit(
     records = sum(shard.records for shards in manifest.splits.values() for shard in shards)
     if records > MAX_RECORDS:
         raise ShardkitError(
-            f"{store.url} has {records:,} records, and an audit holds up to {MAX_RECORDS:,} in "
-            "memory. Query index/*.parquet with DuckDB instead."
+            f"{store.url} has {records:,} records, and an audit takes up to {MAX_RECORDS:,}. "
+            "Query index/*.parquet with DuckDB instead."
         )
-    with reporting(progress) as display:
-        index_rows = read_index_rows(store, manifest, every_shard(manifest), COLUMNS, display)
-        display.stage("Comparing")
-        result, why = audit_rows(store.url, manifest, index_rows)
-    if out:
-        write_output(out, _exclusions(manifest, index_rows, why), access)
-    return result
+    with reporting(progress) as display, regrouping(records) as regroup:
+        auditor = _Auditor(manifest, regroup, display)
+        tables = index_tables(store, manifest, every_shard(manifest), COLUMNS, display, regroup)
+        judged = auditor.judge(tables, records)
+        if out:
+            lines = (text for part in judged for text in _exclusions(manifest, *part))
+            write_output(out, lines, access)
+        else:
+            deque(judged, maxlen=0)
+    return auditor.result(store.url)
 
 
 def audit_rows(path: str, manifest: Manifest, index_rows: pa.Table) -> tuple[Audit, Numbers]:
     """Return the findings, and for each row why to drop it: a position in REASONS, or -1."""
-    ranks = split_ranks(list(manifest.splits))
-    images = Sets.sharing(index_rows, "content_hash", ranks)
-    groups = Sets.sharing(index_rows, "group", ranks)
-    within = images.by_split()
-
-    def finding(sets: Sets, flagged: Flags) -> Finding:
-        return _finding(manifest, index_rows, sets.only(flagged))
-
-    leaks, group_leaks = (finding(sets, sets.any(sets.outranked())) for sets in (images, groups))
-    why = to_drop(len(index_rows), images, groups)
-    result = Audit(
-        ok=not (leaks.count or group_leaks.count),
-        path=path,
-        version=manifest.version,
-        records=len(index_rows),
-        leaks=leaks,
-        group_leaks=group_leaks,
-        conflicts=finding(images, images.in_conflict()),
-        duplicates=finding(within, within.any(~within.first)),
-        small_classes=_small_classes(manifest, index_rows),
-        to_drop=int((why >= 0).sum()),
-    )
-    return result, why
+    auditor = _Auditor(manifest, in_memory, Progress())
+    [(_, why)] = auditor.judge([index_rows], len(index_rows))
+    return auditor.result(path), why
 
 
-def _finding(manifest: Manifest, index_rows: pa.Table, sets: Sets) -> Finding:
-    bounds = np.append(np.flatnonzero(sets.first), len(sets.rows))
-    splits, name = list(manifest.splits), partial(class_name, manifest)
-    examples = []
-    for number in np.argsort(-np.diff(bounds), kind="stable")[:_EXAMPLES]:
-        one = sets.only(np.arange(bounds[number], bounds[number + 1]))
-        rows = (index_rows.slice(row, 1).to_pylist()[0] for row in _examples_of(one))
-        examples.append(
-            [Member(splits[r["split"]], r["position"], r["key"], name(r), r["group"]) for r in rows]
+class _Fault:
+    """The sets of records that have one fault, added up over the parts."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._splits, self._name = list(manifest.splits), partial(class_name, manifest)
+        self._count = self._records = 0
+        self._largest: list[tuple[int, list[Member]]] = []
+
+    def add(self, index_rows: pa.Table, sets: Sets, flagged: Flags) -> None:
+        sets = sets.only(flagged)
+        bounds = np.append(np.flatnonzero(sets.first), len(sets.rows))
+        for number in np.argsort(-np.diff(bounds), kind="stable")[:_EXAMPLES]:
+            one = sets.only(np.arange(bounds[number], bounds[number + 1]))
+            rows = (index_rows.slice(row, 1).to_pylist()[0] for row in _examples_of(one))
+            members = [
+                Member(self._splits[r["split"]], r["position"], r["key"], self._name(r), r["group"])
+                for r in rows
+            ]
+            self._largest.append((len(one.rows), members))
+        self._largest = sorted(self._largest, key=lambda example: -example[0])[:_EXAMPLES]
+        self._count += len(bounds) - 1
+        self._records += len(sets.rows)
+
+    def finding(self) -> Finding:
+        return Finding(self._count, self._records, [members for _, members in self._largest])
+
+
+class _Auditor:
+    """Takes the records a part at a time: first those of one group together, then of one image."""
+
+    def __init__(self, manifest: Manifest, regroup: Regroup, display: Progress) -> None:
+        self._manifest, self._regroup, self._display = manifest, regroup, display
+        self._ranks = split_ranks(list(manifest.splits))
+        self._faults = {name: _Fault(manifest) for name in _FAULTS}
+        self._records = self._to_drop = 0
+        self._by_class = np.zeros((2, len(manifest.classes)), np.int64)  # overall, and in train
+
+    def judge(self, tables: Iterable[pa.Table], records: int) -> Iterator[tuple[pa.Table, Numbers]]:
+        """Yield each part's rows, and why to drop them. `result` is ready after the last."""
+        marked = map(self._judge_groups, filter(len, self._regroup(tables, "group")))
+        for rows in filter(len, self._regroup(marked, "content_hash")):
+            if not self._records:
+                self._display.stage("Comparing", records, "records")
+            yield rows, self._judge_images(with_lists_numbered(rows))
+            self._display.advance(len(rows))
+
+    def _judge_groups(self, rows: pa.Table) -> pa.Table:
+        rows = with_lists_numbered(rows)
+        groups = Sets.sharing(rows, "group", self._ranks)
+        self._faults["group_leaks"].add(rows, groups, groups.any(groups.outranked()))
+        outside = np.zeros(len(rows), bool)
+        outside[groups.rows[groups.outranked()]] = True
+        return rows.append_column("outside_group", pa.array(outside))
+
+    def _judge_images(self, rows: pa.Table) -> Numbers:
+        images = Sets.sharing(rows, "content_hash", self._ranks)
+        within = images.by_split()
+        self._faults["leaks"].add(rows, images, images.any(images.outranked()))
+        self._faults["conflicts"].add(rows, images, images.in_conflict())
+        self._faults["duplicates"].add(rows, within, within.any(~within.first))
+        label, split = every_label(rows)
+        trains = np.array([name in TRAINING for name in self._manifest.splits])[split]
+        for counts, counted in zip(self._by_class, (True, trains), strict=True):
+            counts += np.bincount(label[counted & (label >= 0)], minlength=len(counts))
+        why = to_drop(columns.flags(rows["outside_group"]), images)
+        self._records += len(rows)
+        self._to_drop += int((why >= 0).sum())
+        return why
+
+    def result(self, path: str) -> Audit:
+        found = {name: fault.finding() for name, fault in self._faults.items()}
+        return Audit(
+            ok=not (found["leaks"].count or found["group_leaks"].count),
+            path=path,
+            version=self._manifest.version,
+            records=self._records,
+            small_classes=_small_classes(self._manifest, *self._by_class),
+            to_drop=self._to_drop,
+            **found,
         )
-    return Finding(len(bounds) - 1, len(sets.rows), examples)
 
 
 def _examples_of(one: Sets) -> list[int]:
@@ -144,12 +205,7 @@ def _examples_of(one: Sets) -> list[int]:
     return list(dict.fromkeys(one.rows[order].tolist()))[:_MEMBERS]
 
 
-def _small_classes(manifest: Manifest, index_rows: pa.Table) -> dict[str, int]:
-    (label, split), size = every_label(index_rows), len(manifest.classes)
-    trains = np.array([name in TRAINING for name in manifest.splits])
-    in_train = trains[split]
-    overall = np.bincount(label[label >= 0], minlength=size)
-    trained = np.bincount(label[in_train & (label >= 0)], minlength=size)
+def _small_classes(manifest: Manifest, overall: Numbers, trained: Numbers) -> dict[str, int]:
     counts = trained if trained.any() else overall
     # A class with no record anywhere is a placeholder, such as `background`.
     small = np.flatnonzero((overall > 0) & (counts < SMALL_CLASS))

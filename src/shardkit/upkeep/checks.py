@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -62,20 +62,20 @@ def file_fault(store: Store, name: str, found: Stat | None, expected: Checksum) 
 
 
 def check_shard(
-    shards: Shards, number: int, present: Mapping[str, Stat], *, quick: bool
+    shards: Shards, number: int, stat: Callable[[str], Stat | None], *, quick: bool
 ) -> list[Problem]:
     """Check a shard and its two indexes. Records are looked at only to name the damaged ones."""
     store, entry, name = shards.store, shards.entries[number], shards.name(number)
     index_name = layout.index_name(shards.split, number)
     idx_name = layout.idx_name(shards.split, number)
-    index, index_fault = _index(shards, number, present.get(index_name))
-    idx_fault = file_fault(store, idx_name, present.get(idx_name), entry.idx)
+    index, index_fault = _index(shards, number, stat(index_name))
+    idx_fault = file_fault(store, idx_name, stat(idx_name), entry.idx)
     problems = [
         problem(file, (fault[0], f"(an index of {name}) {fault[1]}"))
         for file, fault in ((index_name, index_fault), (idx_name, idx_fault))
         if fault
     ]
-    found = present.get(name)
+    found = stat(name)
     fault = size_fault(found, entry.data) if quick else file_fault(store, name, found, entry.data)
     if fault is None:
         return problems

@@ -1,6 +1,6 @@
 """The audit's arithmetic: sets of records that share an image or a group, and which to drop.
 
-It is all done on arrays, since an audit may hold a hundred million records.
+It is all done on arrays, since an audit holds millions of records at once.
 """
 
 from __future__ import annotations
@@ -89,13 +89,13 @@ def _changes(values: Numbers) -> Flags:
     return np.asarray(np.diff(values, prepend=-1) != 0)
 
 
-def to_drop(count: int, images: Sets, groups: Sets) -> Numbers:
-    """Return for each of `count` rows the position in REASONS of why to drop it, or -1 to keep it.
+def to_drop(outside_group: Flags, images: Sets) -> Numbers:
+    """Return for each row the position in REASONS of why to drop it, or -1 to keep it.
 
-    Each step looks only at what the earlier ones left, so no image loses its last copy by accident.
+    `outside_group` flags those that are not in the best split of their group. Each step looks only
+    at what the earlier ones left, so no image loses its last copy by accident.
     """
-    why = np.full(count, -1, np.int8)
-    why[groups.rows[groups.outranked()]] = REASONS.index("group_leak")
+    why = np.where(outside_group, REASONS.index("group_leak"), -1).astype(np.int8)
     for reason, flagged in (
         ("leak", Sets.outranked),
         ("conflict", Sets.in_conflict),

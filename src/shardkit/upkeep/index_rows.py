@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import accumulate
 from typing import Any
@@ -20,6 +20,7 @@ from shardkit.reading.shards import Shards
 from shardkit.sources.columns import codes, with_column
 from shardkit.storage import Store
 from shardkit.storage.threads import map_ahead
+from shardkit.upkeep.regrouping import Regroup, in_memory
 
 
 def every_shard(manifest: Manifest) -> dict[str, Sequence[int]]:
@@ -38,6 +39,33 @@ def read_index_rows(
     `split` is a position in the manifest's splits, and `position` the record's place in that split.
     With --multi-label, `labels` has each record's list, and `label` numbers the distinct lists.
     """
+    tables = index_tables(store, manifest, chosen, columns, display, in_memory)
+    return with_lists_numbered(pa.concat_tables(tables))
+
+
+def index_tables(
+    store: Store,
+    manifest: Manifest,
+    chosen: Mapping[str, Sequence[int]],
+    columns: Sequence[str],
+    display: Progress,
+    regroup: Regroup,
+) -> Iterator[pa.Table]:
+    """Yield the same rows in pieces, each of which still needs `with_lists_numbered`."""
+    tables = _indexes(store, manifest, chosen, columns, display)
+    if not manifest.multi_label:
+        return tables
+    stored = _stored_lists(store, manifest)
+    return map(_with_label_lists, regroup(tables, "key"), regroup(stored, "key"))
+
+
+def _indexes(
+    store: Store,
+    manifest: Manifest,
+    chosen: Mapping[str, Sequence[int]],
+    columns: Sequence[str],
+    display: Progress,
+) -> Iterator[pa.Table]:
     places = []
     for code, (split, entries) in enumerate(manifest.splits.items()):
         shards = Shards(store, manifest, split)
@@ -52,13 +80,10 @@ def read_index_rows(
         return pa.table({**values, "split": split, "position": start + np.arange(len(index))})
 
     display.stage("Reading indexes", len(places), "shards")
-    tables = []
     with closing(map_ahead(read, places, threads=32 if store.remote else 4)) as indexes:
         for table in indexes:
-            tables.append(table)
+            yield table
             display.advance(1)
-    rows = pa.concat_tables(tables)
-    return _with_label_lists(store, manifest, rows) if manifest.multi_label else rows
 
 
 def class_name(manifest: Manifest, row: Mapping[str, Any]) -> str | None:
@@ -77,24 +102,30 @@ def every_label(index_rows: pa.Table) -> tuple[NDArray[Any], NDArray[Any]]:
     return np.maximum(label, -1), split[rows]
 
 
-def _with_label_lists(store: Store, manifest: Manifest, rows: pa.Table) -> pa.Table:
-    """Add the lists of labels, which the key tables have and the indexes do not."""
+def with_lists_numbered(rows: pa.Table) -> pa.Table:
+    if "labels" not in rows.column_names:
+        return rows
+    spelled = pc.binary_join(rows["labels"].cast(pa.list_(pa.string())), ",")
+    return with_column(rows, "label", pa.array(codes(spelled)[0]))
+
+
+def _stored_lists(store: Store, manifest: Manifest) -> Iterator[pa.Table]:
+    """Yield the records' lists of labels, which the key tables have and the indexes do not."""
     check_key_tables(store, manifest.commits)
-    wanted = ["key", "split", "shard", label_sets.STORED]
-    stored = pa.concat_tables(
-        batch.filter(batch["shard"].is_valid())
-        for commit in manifest.commits
-        for batch in commit_keys(store, commit, wanted)
-    )
+    splits = pa.array(list(manifest.splits))
+    for commit in manifest.commits:
+        for batch in commit_keys(store, commit, ["key", "split", "shard", label_sets.STORED]):
+            rows = batch.filter(batch["shard"].is_valid())
+            yield with_column(rows, "split", pc.index_in(rows["split"], splits))
 
-    def identity(split: Any, key: Any) -> Any:
-        return pc.binary_join_element_wise(split.cast(key.type), key, pa.scalar("/", key.type))
 
-    numbers = pc.index_in(stored["split"], pa.array(list(manifest.splits)))
-    at = pc.index_in(identity(rows["split"], rows["key"]), identity(numbers, stored["key"]))
-    lists = stored[label_sets.STORED].take(at)
-    spelled = pc.binary_join(lists.cast(pa.list_(pa.string())), ",")
-    return with_column(rows, "label", pa.array(codes(spelled)[0])).append_column("labels", lists)
+def _with_label_lists(rows: pa.Table, stored: pa.Table) -> pa.Table:
+    def identity(table: pa.Table) -> Any:
+        key, slash = table["key"], pa.scalar("/", table["key"].type)
+        return pc.binary_join_element_wise(table["split"].cast(key.type), key, slash)
+
+    at = pc.index_in(identity(rows), identity(stored))
+    return rows.append_column("labels", stored[label_sets.STORED].take(at))
 
 
 def _as_large_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

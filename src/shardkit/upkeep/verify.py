@@ -9,26 +9,25 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from shardkit.commit.derived import derived_files
 from shardkit.commit.protocol import CommitProtocol
 from shardkit.commit.work_files import folder_of, folders_up_to
-from shardkit.errors import NotFound
+from shardkit.errors import NotFound, UsageError
 from shardkit.format import layout
 from shardkit.format.layout import MANIFEST
 from shardkit.format.manifest import Manifest
+from shardkit.options import PackOptions
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import find_copy, load_manifest, rollback_warning
-from shardkit.reading.shards import Shards
-from shardkit.stages.job import Location
+from shardkit.stages.job import Job, Location
 from shardkit.storage import WORK, Access, Store, open_store
-from shardkit.storage.threads import map_ahead
 from shardkit.text import counted
-from shardkit.upkeep.checks import MISSING, Problem, check_shard, file_fault, problem
+from shardkit.upkeep.checks import MISSING, Problem, problem
+from shardkit.upkeep.file_checks import check_files, check_on_beam
 from shardkit.writing.sinks import Sink
 
 _SHARD_LIKE = re.compile(r"(index/)?[a-z][a-z0-9_]*-\d{5,}\.(?(1)(parquet|idx)|tfrecord)")
@@ -57,6 +56,8 @@ def verify(
     dest: Location,
     *,
     quick: bool = False,
+    runner: str | None = None,
+    beam_args: Sequence[str] = (),
     anonymous: bool = False,
     billing_project: str | None = None,
     progress: bool = False,
@@ -64,15 +65,34 @@ def verify(
     """Check every byte of a dataset against its manifest, and name the damaged files and records.
 
     `quick` checks all but the content of the shards. Damage is a result, not an error, except that
-    of the manifest itself.
+    of the manifest itself. With `runner`, Beam's workers read the files, as for `pack`.
     """
+    if beam_args and runner is None:
+        raise UsageError(f"{beam_args[0]} needs --runner.")
     store = open_store(dest, Access(anonymous, billing_project))
+    manifest = load_manifest(store)
     with reporting(progress) as display:
-        return examine(store, load_manifest(store), display, quick=quick)
+        if runner is None:
+            return examine(store, manifest, display, quick=quick)
+        options = PackOptions(anonymous=anonymous, billing_project=billing_project)
+        check = partial(
+            check_on_beam, Job((), store.url, options), manifest, runner, beam_args, display, quick
+        )
+        return examine(store, manifest, display, quick=quick, elsewhere=check)
 
 
-def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool) -> Verification:
-    """`verify` for an open dataset. A repair begins with it."""
+def examine(
+    store: Store,
+    manifest: Manifest,
+    display: Progress,
+    *,
+    quick: bool,
+    elsewhere: Callable[[], list[Problem]] | None = None,
+) -> Verification:
+    """`verify` for an open dataset. A repair begins with it.
+
+    `elsewhere` checks the files that have checksums, in place of this process.
+    """
     started = time.monotonic()
     present = {
         name: found
@@ -81,26 +101,14 @@ def examine(store: Store, manifest: Manifest, display: Progress, *, quick: bool)
     }
     rollback = rollback_warning(store, manifest)
     stray, arriving = _stray_files(store, manifest, present, rolled_back=bool(rollback))
-    splits = [Shards(store, manifest, split) for split in manifest.splits]
-    places = [(shards, number) for shards in splits for number in range(len(shards.entries))]
-    entries = [shards.entries[number] for shards, number in places]
+    entries = [entry for shards in manifest.splits.values() for entry in shards]
     records = sum(entry.records for entry in entries)
-
-    display.stage("Verifying", records, "records")
-    problems: list[Problem] = []
-    threads = 32 if store.remote and quick else 8 if store.remote else 4
-    checked = map_ahead(lambda at: check_shard(*at, present, quick=quick), places, threads=threads)
-    with closing(checked):
-        for entry, found in zip(entries, checked, strict=True):
-            problems += found
-            display.advance(entry.records)
-
-    of_tables = [
-        problem(name, fault)
-        for name, table in manifest.key_tables.items()
-        if (fault := file_fault(store, name, present.get(name), table.whole))
-    ]
-    problems += of_tables
+    if elsewhere:
+        problems = elsewhere()
+    else:
+        display.stage("Verifying", records, "records")
+        problems = check_files(store, manifest, slice(None), present.get, display, quick=quick)
+    of_tables = not manifest.key_tables.keys().isdisjoint(found.file for found in problems)
     warnings = [rollback] if rollback else []
     # Asked before and after reading them, since a commit may begin or end in between.
     due = _derived_files_are_due(store, manifest)

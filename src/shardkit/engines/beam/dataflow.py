@@ -111,7 +111,7 @@ def job_url(options: Any, result: Any) -> str:
     return f"https://console.cloud.google.com/dataflow/jobs/{place}"
 
 
-def wait_for(runner: Any, result: Any, url: str) -> ShardkitError | None:
+def wait_for(runner: Any, result: Any, url: str, advice: str) -> ShardkitError | None:
     """Wait until the job ends, and return why it failed, if it did."""
     while not PipelineState.is_terminal(state := result.state):
         time.sleep(POLL_SECONDS)
@@ -125,6 +125,5 @@ def wait_for(runner: Any, result: Any, url: str) -> ShardkitError | None:
         return ours
     cause = f": {texts[0].splitlines()[-1]}\n" if texts else ". "
     return ShardkitError(
-        f"The Dataflow job ended as {state}{cause}Its logs are at {url}. Finished shards are kept: "
-        "run the same command to go on."
+        f"The Dataflow job ended as {state}{cause}Its logs are at {url}. {advice}".rstrip()
     )

@@ -56,7 +56,7 @@ def options_for(runner: Any, beam_args: Sequence[str]) -> Any:
         raise _unknown(unknown[0], [name for a in parser._actions for name in a.option_strings])
     name = type(runner).__name__
     if given.streaming:
-        raise UsageError("Packing is a batch job. Leave out --streaming.")
+        raise UsageError("This is a batch job. Leave out --streaming.")
     # Other runners accept these two and ignore them, and each is a keystroke from one of ours.
     for theirs, ours in (("dry_run", "--dry-run"), ("labels", "--labels")):
         if getattr(given, theirs) and "Dataflow" not in name:
@@ -69,7 +69,7 @@ def options_for(runner: Any, beam_args: Sequence[str]) -> Any:
 
 def _unknown(word: str, theirs: Sequence[str]) -> UsageError:
     if not word.startswith("-"):
-        return UsageError(f"{word!r} is no value of any flag. Give SOURCE and DEST first.")
+        return UsageError(f"{word!r} is no value of any flag. Give the paths first.")
     name = word.partition("=")[0]
     if name in _OURS:
         return UsageError(f"{name} is shardkit's own option. Give it as a keyword, not to Beam.")

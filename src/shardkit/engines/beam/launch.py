@@ -27,6 +27,8 @@ from shardkit.stages.request import preflight
 from shardkit.stages.summary import Summary
 from shardkit.storage import WORK, is_remote
 
+_KEPT = "Finished shards are kept: run the same command to go on."
+
 
 def run_on_beam(
     job: Job, runner: str, beam_args: Sequence[str], *, wait: bool, progress: Progress
@@ -47,7 +49,7 @@ def run_on_beam(
     # The report and Dataflow's staged files must outlast two commits: an earlier run's, which this
     # one may publish first, and its own. With --no-wait, the commit after those deletes them.
     folder = folder_of(new_id(run.version + 2))
-    with _no_tracebacks_of_ours():
+    with no_tracebacks_of_ours():
         if on_dataflow:
             outcome = _on_dataflow(run, engine, options, folder, wait, progress)
         else:
@@ -74,11 +76,9 @@ def _on_other_runner(
         try:
             pipeline.run().wait_until_finish()
         except Exception as error:
-            if interrupt := _interrupt_behind(error):
-                raise interrupt from None
-            failure = _explained(error, "The pipeline failed")
+            failure = explained(error, "The pipeline failed")
     outcome = (host.outcome if host else find_report(job, name)) or failure
-    _clear(job, folder, existed)
+    clear(job, folder, existed)
     return outcome or _unreported(job)
 
 
@@ -95,7 +95,7 @@ def _on_dataflow(
     try:
         result = pipeline.run()
     except Exception as error:  # the staged files stay: a job whose reply was lost needs them
-        return _explained(error, "The job could not be submitted")
+        return explained(error, "The job could not be submitted")
     if options.view_as(groups.TestOptions).dry_run:
         note = "Beam's --dry_run only checked the job for Dataflow. --dry-run shows the plan."
         return Summary(status="dry_run", dest=job.dest, version=run.version - 1, warnings=[note])
@@ -107,29 +107,35 @@ def _on_dataflow(
     progress.note("The job goes on if this command is stopped. Cancel it at that address.")
     with watching(run, progress):
         try:
-            failure = dataflow.wait_for(engine, result, url)
+            failure = dataflow.wait_for(engine, result, url, _KEPT)
         except Exception as error:
-            return _explained(error, f"Lost sight of the job, which may still be running at {url}")
+            return explained(error, f"Lost sight of the job, which may still be running at {url}")
     outcome = find_report(job, name) or failure or _unreported(job)
-    _clear(job, folder, existed=True)
+    clear(job, folder, existed=True)
     return replace(outcome, job_url=url) if isinstance(outcome, Summary) else outcome
 
 
 def _pipeline(job: Job, engine: Any, options: Any, report_name: str | None) -> Any:
-    try:
-        pipeline = beam.Pipeline(engine, options)
-    except ValueError as error:  # Beam's own check of its flags
-        raise UsageError(" ".join(str(error).split("\n")[1:]) or str(error)) from None
-    pack_source(pipeline, job, report_name)
+    pack_source(pipeline := new_pipeline(engine, options), job, report_name)
     return pipeline
 
 
-def _explained(error: Exception, what: str) -> ShardkitError:
-    if not (explained := error_in(error)):
+def new_pipeline(engine: Any, options: Any) -> Any:
+    try:
+        return beam.Pipeline(engine, options)
+    except ValueError as error:  # Beam's own check of its flags
+        raise UsageError(" ".join(str(error).split("\n")[1:]) or str(error)) from None
+
+
+def explained(error: Exception, what: str, advice: str = _KEPT) -> ShardkitError:
+    """Return a pipeline's error as one of ours. Ctrl-C is raised."""
+    if interrupt := _interrupt_behind(error):
+        raise interrupt from None
+    if not (ours := error_in(error)):
         last = str(error).strip().rpartition("\n")[2] or type(error).__name__
-        explained = ShardkitError(f"{what}: {last}\nFinished shards are kept for the next run.")
-        explained.__cause__ = error
-    return explained
+        ours = ShardkitError(f"{what}: {last}\n{advice}".rstrip())
+        ours.__cause__ = error
+    return ours
 
 
 def _interrupt_behind(error: BaseException | None) -> BaseException | None:
@@ -146,7 +152,7 @@ def _unreported(job: Job) -> ShardkitError:
     )
 
 
-def _clear(job: Job, folder: str, existed: bool) -> None:
+def clear(job: Job, folder: str, existed: bool) -> None:
     with suppress(StorageError):  # which must not hide the job's own error
         clear_listings(job)
         job.store.delete_tree(folder)
@@ -158,7 +164,7 @@ def _clear(job: Job, folder: str, existed: bool) -> None:
 
 
 @contextmanager
-def _no_tracebacks_of_ours() -> Iterator[None]:
+def no_tracebacks_of_ours() -> Iterator[None]:
     """Beam logs a step's error at every level that it passes. The caller gets it once."""
 
     def foreign(record: logging.LogRecord) -> bool:

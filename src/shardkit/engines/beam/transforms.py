@@ -7,6 +7,7 @@ and its run passes through the three rounds untouched.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import apache_beam as beam
@@ -121,6 +122,31 @@ def _pack(listed: Any, job: Job, report_name: str | None) -> Any:
         | "AwaitCommit" >> _Gather()
         | "Conclude" >> beam.ParDo(Conclude()).with_output_types(Summary)
     )
+
+
+def each_call(
+    pipeline: Any, function: Callable[[int], Any], count: int, finish: Callable[[Any], None]
+) -> None:
+    """Add the job of `calls.py`. `finish` gets one group of all (number, result)."""
+    if dataflow.is_dataflow(pipeline.runner):
+        dataflow.ship(pipeline)
+    (
+        pipeline
+        | "Start" >> beam.Create(range(_SEEDS), reshuffle=False)
+        | "Number" >> beam.FlatMap(_calls, count)
+        | "SpreadCalls" >> _Spread()
+        | "Call" >> beam.Map(_call, function)
+        | "AwaitCalls" >> _Gather()
+        | "Report" >> beam.Map(finish)
+    )
+
+
+def _calls(seed: int, count: int) -> Iterator[Any]:
+    yield from (SimpleNamespace(number=number) for number in range(seed, count, _SEEDS))
+
+
+def _call(call: Any, function: Callable[[int], Any]) -> Any:
+    return call.number, function(call.number)
 
 
 def _step(dofn: Any) -> Any:
