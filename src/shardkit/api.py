@@ -11,7 +11,7 @@ from typing import Any
 from shardkit.dataset.splits import Split
 from shardkit.engines.local import forking
 from shardkit.engines.local.pool import Pool
-from shardkit.errors import UsageError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.manifest import Manifest
 from shardkit.progress import reporting
 from shardkit.reading.manifests import load_manifest
@@ -26,7 +26,7 @@ _MANY_SHARDS = 10
 
 
 def pack(
-    source: Location | Iterable[Location] | Table | Split | Mapping[str, Split],
+    source: Location | Iterable[Any] | Table | Split | Mapping[str, Split],
     dest: Location,
     *,
     runner: str | None = None,
@@ -38,6 +38,8 @@ def pack(
     """Pack a folder, a glob, list files, a table, other datasets or a view into shards at `dest`.
 
     A table is anything with an Arrow stream, as pandas, Polars and DuckDB have, read like a list.
+    Archives, Parquet files with images and TFRecords are sources too, and so is an iterable of
+    dicts with `key`, `image` (bytes), and any of `label`, `split` and `meta`.
     `options` are the flags of `shardkit pack`, as keywords: `shard_size="128MB"`, `append=True`.
     Either the whole commit appears or none of it, and the same call resumes an interrupted one.
     Without `runner` it uses this machine's cores; with one, Beam, which takes `beam_args`.
@@ -46,11 +48,30 @@ def pack(
     job = Job.of(source, dest, options)
     if runner is None and (beam_args or not wait):
         raise UsageError(f"{beam_args[0] if beam_args else '--no-wait'} needs --runner.")
+    try:
+        summary = _run(job, runner, beam_args, wait=wait, progress=progress)
+    except ShardkitError as error:
+        from shardkit.stages.spooling import clear_after
+
+        clear_after(error, job)
+        raise
+    for warning in () if progress else summary.warnings:
+        _log.warning("%s", warning)
+    return summary
+
+
+def _run(
+    job: Job, runner: str | None, beam_args: Sequence[str], *, wait: bool, progress: bool
+) -> Summary:
+    if job.rows is not None:
+        from shardkit.stages.spooling import with_rows_stored
+
+        job = with_rows_stored(job)
     if runner is not None and not job.options.dry_run:
         from shardkit.engines.beam.launch import run_on_beam
 
         with reporting(progress) as display:
-            summary = run_on_beam(job, runner, beam_args, wait=wait, progress=display)
+            return run_on_beam(job, runner, beam_args, wait=wait, progress=display)
     else:
         workers = job.options.workers or available_cores()
         # The pool comes first, before Beam or a progress bar has started a thread.
@@ -62,10 +83,7 @@ def pack(
 
                 flags.options_for(flags.runner_named(runner), beam_args)
             with reporting(progress) as display:
-                summary = run_locally(job, pool, display)
-    for warning in () if progress else summary.warnings:
-        _log.warning("%s", warning)
-    return summary
+                return run_locally(job, pool, display)
 
 
 def info(

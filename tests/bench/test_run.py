@@ -11,6 +11,7 @@ from PIL import Image
 import shardkit
 from shardkit import DamagedDataset, ShardkitError, UsageError
 from shardkit.bench import findings, run
+from tests.support.containers import zipped
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
 
 
@@ -148,6 +149,17 @@ def test_a_copy_of_a_dataset_is_raced_against_the_first_source(source, dest, tmp
     with pytest.raises(ShardkitError, match="--source"):
         quick(dest)
     assert quick(dest, source=source).comparisons[0].images == 40
+
+
+def test_a_dataset_without_raw_files_is_raced_against_its_unpacked_sample(source, dest):
+    files = {name: jpeg(name, 64, 64) for name in class_names(20)}
+    write_tree(source, {"a.zip": zipped(files)})
+    shardkit.pack(source / "a.zip", dest, workers=1, resize=32)
+    result = quick(dest)
+    raw, shards = result.comparisons[0].trials
+    assert raw.bytes == shards.bytes > 0
+    assert f"packed from {source / 'a.zip'}, so it has no raw files" in result.notes[0]
+    assert not os.path.exists(result.scope.source)
 
 
 def test_commits_from_another_root_stay_out_of_the_sample(source, dest, tmp_path):

@@ -59,6 +59,12 @@ def notes(comparisons: Sequence[Comparison], scope: Scope, load: float) -> Itera
     """Yield what a reader must know before quoting the verdict."""
     if not comparisons:
         return
+    if scope.packed_from:
+        yield (
+            f"The dataset was packed from {scope.packed_from}, so it has no raw files. Shards were "
+            f"compared with {scope.sampled_images:,} of its images, unpacked into a temporary "
+            "folder, and not with reading that source."
+        )
     if slow := why_slow():
         yield slow
     if any(comparison.cold_confirmed is False for comparison in comparisons):

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
 
 from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Commit, Manifest
 from shardkit.reading.manifests import find_manifest
+from shardkit.sources.containers.names import NO_ROOT, inside_archive
 from shardkit.storage import Access, Store, open_store, unescape_name
+from shardkit.text import some
 
 File = tuple[bytes, int]
 """A full path, or a name in a remote store, and its size: 0 where only the file can tell."""
@@ -19,12 +24,21 @@ _LONGEST_ANCESTRY = 20
 
 
 class RawFiles:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, *, unpacked: bool = False) -> None:
+        """Files that were `unpacked` for the run are named by a hash, since a key is any text."""
+        self.store, self._unpacked = store, unpacked
         self._prefix = b"" if store.remote else os.fsencode(store.url).rstrip(b"/") + b"/"
 
     def path(self, key: str) -> bytes:
+        if self._unpacked:
+            name = xxh3_128_hexdigest(key.encode())
+            return self._prefix + f"{name[:2]}/{name}.jpg".encode()
         return self._prefix + unescape_name(key)
+
+    def write(self, key: str, image: bytes) -> None:
+        path = Path(os.fsdecode(self.path(key)))
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(image)
 
     def read(self, files: list[File]) -> list[bytes]:
         if self.store.remote:
@@ -61,11 +75,20 @@ def largest_split(manifest: Manifest) -> str:
     return max(manifest.splits, key=lambda name: sum(s.records for s in manifest.splits[name]))
 
 
-def find_root(commit: Commit, split: str, access: Access) -> str:
-    """Return what a commit's keys are relative to, through any datasets that it was copied from."""
+def container_of(commit: Commit, access: Access) -> str | None:
+    """Name what held a commit's images, if they had no files of their own."""
+    if commit.root == NO_ROOT:
+        return "rows of bytes"
+    if commit.kind in ("archive", "records"):
+        return some(commit.source, 2)
+    return commit.root if inside_archive(commit.root, access) else None
+
+
+def first_pack(commit: Commit, split: str, access: Access) -> Commit:
+    """Return the commit that read a commit's images, through any datasets they were copied from."""
     for _ in range(_LONGEST_ANCESTRY):
         if commit.kind != "dataset":
-            return commit.root
+            return commit
         parent = find_manifest(open_store(commit.root, access))
         if parent is None or not parent.splits:
             break

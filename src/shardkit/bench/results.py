@@ -40,6 +40,7 @@ class Scope:
     sampled_shards: int
     converted_images: int  # of the sample
     same_storage: bool  # one file system, or Cloud Storage on both sides
+    packed_from: str | None = None  # set if that had no raw files, so the sample was unpacked
 
 
 @dataclass(frozen=True, kw_only=True)

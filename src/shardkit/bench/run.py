@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import platform
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -23,7 +24,7 @@ from shardkit.bench import accelerators, findings
 from shardkit.bench.cases import READERS, UNTUNED, Case, Settings
 from shardkit.bench.own_process import TimerInProcess
 from shardkit.bench.race import Entrant, Race, Timing
-from shardkit.bench.raw_files import find_root, largest_split, main_commits
+from shardkit.bench.raw_files import container_of, first_pack, largest_split, main_commits
 from shardkit.bench.report import claim_folder, write_report
 from shardkit.bench.resizing import try_resizing, would_shrink
 from shardkit.bench.results import Benchmark, Comparison, NotRun, Resizing, Scope, compare, of_work
@@ -75,26 +76,29 @@ def benchmark(
     )
     with reporting(progress) as shown, ExitStack() as processes:
         shown.stage("Choosing a sample")
-        target = _target(dest, source, Access(anonymous, billing_project))
+        target = _target(dest, source, Access(anonymous, billing_project), processes)
         run = _Run(target, settings, processes, shown)
+        if target.packed_from:
+            shown.stage("Unpacking the sample, since there are no raw files")
+            run.sample.unpack()
         run.sample.check_source(run.sample.take(_FIRST_LOOK))
         folder = None if out is None else claim_folder(out, [target.store.url, target.source.url])
         run.measure(began + seconds * _MEASURING_SHARE)
+        comparisons, scope = run.comparisons(), run.scope  # while any unpacked files are there
 
-    comparisons = run.comparisons()
     reading, storage = (of_work(comparisons, work) for work in ("bytes", "same decoder"))
     result = Benchmark(
         verdict=findings.verdict(comparisons),
         speedup=reading[0].speedup if reading else None,
         training_speedups={c.case.reader: c.speedup for c in of_work(comparisons, "decode")},
         storage_speedup=storage[0].speedup if storage else None,
-        notes=list(findings.notes(comparisons, run.scope, load)),
+        notes=list(findings.notes(comparisons, scope, load)),
         next_steps=list(findings.next_steps(comparisons, run.resizing, settings)),
         advice=list(accelerators.advise(comparisons, consume)),
         stragglers=list(accelerators.stragglers(comparisons, consume)),
         resizing=run.resizing,
         not_run=run.not_run,
-        scope=run.scope,
+        scope=scope,
         settings=settings,
         started=started,
         seconds=time.monotonic() - began,
@@ -227,16 +231,23 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _target(
-    dest: str | os.PathLike[str], source: str | os.PathLike[str] | None, access: Access
+    dest: str | os.PathLike[str],
+    source: str | os.PathLike[str] | None,
+    access: Access,
+    cleanup: ExitStack,
 ) -> Target:
     store = open_store(dest, access)
     manifest = load_manifest(store)
     if not manifest.splits:
         raise ShardkitError(f"{store.url} holds no records. Pack some images into it first.")
     split = largest_split(manifest)
-    if source is None:
-        source = find_root(main_commits(manifest, split)[0], split, access)
-    return Target(store, manifest, split, open_store(source, access))
+    if source is not None:
+        return Target(store, manifest, split, open_store(source, access))
+    commit = first_pack(main_commits(manifest, split)[0], split, access)
+    root, container = commit.root, container_of(commit, access)
+    if container:
+        root = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardkit-bench-"))
+    return Target(store, manifest, split, open_store(root, access), container)
 
 
 def _obstacle(name: str, target: Target) -> str | None:
@@ -269,6 +280,7 @@ def _scope(sample: Sample) -> Scope:
         sampled_shards=len(sample.rows),
         converted_images=sample.take(sample.images).converted,
         same_storage=_same_storage(sample),
+        packed_from=sample.target.packed_from,
     )
 
 

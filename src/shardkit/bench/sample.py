@@ -54,6 +54,7 @@ class Target:
     manifest: Manifest
     split: str
     source: Store
+    packed_from: str | None = None  # if that has no raw files. `source` then has the sample's
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Sample:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.shards = Shards(target.store, target.manifest, target.split)
-        self.raw_files = RawFiles(target.source)
+        self.raw_files = RawFiles(target.source, unpacked=bool(target.packed_from))
         self._commits = main_commits(target.manifest, target.split)
         self.rows: dict[int, Rows] = {}
         chosen = self._choose()
@@ -94,6 +95,18 @@ class Sample:
         sizes = [len(rows.index) for rows in self.rows.values()]
         due = [n // _SIDE_BY_SIDE + np.arange(size) / size for n, size in enumerate(sizes)]
         return np.repeat(range(len(sizes)), sizes)[np.concatenate(due).argsort(kind="stable")]
+
+    def unpack(self) -> None:
+        """Make the raw files that the dataset never had."""
+        try:
+            for record in self.take(self.images).split():
+                self.raw_files.write(record.key, record.image)
+        except OSError as error:
+            raise ShardkitError(
+                f"The sample cannot be unpacked into {self.target.source.url}: {error.strerror}. "
+                "Set TMPDIR to a folder with 2 GB free."
+            ) from None
+        os.sync()  # pages that are not yet on disk cannot be evicted
 
     def check_source(self, part: Part) -> None:
         """Raise unless each raw file of `part` is there, as it was packed."""
@@ -149,7 +162,7 @@ class Sample:
         return self.shards.table(shard, ["content_hash", "note"]).take(np.arange(count))
 
     def _rows(self, shard: int, table: pa.Table) -> Rows:
-        converted = table["note"].is_valid().to_pylist()
+        converted = pc.and_(table["note"].is_valid(), not self.target.packed_from).to_pylist()
         files = [
             (self.raw_files.path(key), self._source_sizes.get(key, 0) if changed else size)
             for key, size, changed in zip(

@@ -6,6 +6,7 @@ to let the next kind try. `options` are those in force, and `given` only those t
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,14 +17,16 @@ from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions, flag
 from shardkit.reading.manifests import find_manifest
 from shardkit.sources import extensions, folder
-from shardkit.sources.base import DATASET_OPTIONS, Source
+from shardkit.sources.base import DATASET_OPTIONS, Source, refuse_options
+from shardkit.sources.containers import opening
+from shardkit.sources.containers.members import SCHEMA
+from shardkit.sources.containers.names import format_of, inside_archive
 from shardkit.sources.containers.spool import Spool
 from shardkit.sources.lists import is_list_name
 from shardkit.storage import Access, open_store
 from shardkit.text import commonest
 
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|tar\.\w+)$", re.IGNORECASE)
-_TFRECORD = re.compile(r"\.tfrec(ords?)?\b|-\d{5}-of-\d{5}$", re.IGNORECASE)
+_UNREAD_ARCHIVE = re.compile(r"\.(7z|rar|zst|lz4|z01|001)$", re.IGNORECASE)
 
 
 def _recognise_coco(
@@ -41,12 +44,18 @@ def _recognise_lists(sources: Sequence[str], options: PackOptions, _: PackOption
         return None
     from shardkit.sources.lists import ListSource  # a pack of a folder need not load the readers
 
-    found = (folder.matching_files(source, options.access, "list") for source in sources)
+    found = (
+        [s]
+        if inside_archive(s, options.access)
+        else folder.matching_files(s, options.access, "list")
+        for s in sources
+    )
     return ListSource([file for files in found for file in files], options)
 
 
-# The first to answer wins. A kind that goes by file names belongs between the folder and the glob.
+# The first to answer wins. A folder may have any name, and a glob may match any files.
 _KINDS: tuple[Callable[[Sequence[str], PackOptions, PackOptions], Source | None], ...] = (
+    opening.recognise,
     folder.recognise,
     _recognise_coco,
     _recognise_lists,
@@ -93,24 +102,41 @@ def open_source(
     for name in DATASET_OPTIONS:
         if getattr(given, name) is not None:
             raise UsageError(f"{flag(name)} needs a dataset as the source. Pack the images first.")
-    if not sources:
-        from shardkit.sources.lists import RowsSource, TableSource
+    source = _of_files(sources, options, given) if sources else _of_rows(options, table)
+    source = opening.with_image_root(source, options)
+    if containers := getattr(source, "containers", None):
+        containers.spool = spool
+    elif sources:
+        refuse_options(given, ("archive_folders", "image_column"), source.kind)
+    return source
 
-        return RowsSource(options) if table is None else TableSource(table, options)
+
+def _of_rows(options: PackOptions, table: Any) -> Source:
+    from shardkit.sources.containers.rows import BytesSource
+    from shardkit.sources.lists import RowsSource, TableSource
+
+    if table is None:
+        return RowsSource(options) if options.image_root else BytesSource(options, None)
+    return BytesSource(options, table) if table.schema == SCHEMA else TableSource(table, options)
+
+
+def _of_files(sources: Sequence[str], options: PackOptions, given: PackOptions) -> Source:
     for recognise in _KINDS:
         if source := recognise(sources, options, given):
             return source
     if len(sources) > 1:
         raise UsageError(
             f"There are {len(sources):,} sources, and only list files can be given together, or "
-            "only datasets. Put a glob in quotes, so that the shell does not expand it; add "
-            "folders with --append."
+            "only datasets, archives or files of records. Put a glob in quotes, so that the shell "
+            "does not expand it; add folders with --append."
         )
     if folder.is_file(first := sources[0], options.access):
-        usual = " Give a folder of images, a glob, or a CSV, TSV, JSON, Parquet or text list."
-        raise ShardkitError(
-            f"{first} is a file, and no list of images.{_advice_on([first]) or usual}"
+        usual = (
+            " Give a folder of images, a glob, a zip or tar, or a CSV, TSV, JSON, Parquet or text "
+            "list. For TFRecords of any name, give --image-column."
         )
+        advice = _advice_on([os.path.splitext(first)[1].removesuffix(".gz")]) or usual
+        raise ShardkitError(f"{first} is a file, and no list of images.{advice}")
     raise ShardkitError(folder.nothing_at(first, options.access))
 
 
@@ -127,9 +153,10 @@ def no_images(sources: Sequence[str], kind: str, ignored: Mapping[str, int]) -> 
 
 
 def _advice_on(names: Sequence[str]) -> str:
-    """Say what to do about files that hold images in a form that is not read."""
-    if any(_ARCHIVE.search(name) for name in names):
-        return " Archives are not read: unpack them and give the folder."
-    if any(_TFRECORD.search(name) for name in names):
-        return " TFRecords are read only as a whole shardkit dataset: give the original images."
+    """Say what to do about files that may hold images."""
+    for name in names:
+        if _UNREAD_ARCHIVE.search(name):
+            return " Of archives, only zip and tar are read: unpack it and give the folder."
+        if format_of(name) or format_of(f".tar{name}"):
+            return f" To read the images in such files, give a quoted glob: 'FOLDER/*{name}'."
     return ""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Protocol
 
 from xxhash import xxh3_64_hexdigest
@@ -37,6 +38,7 @@ class Job:
     options: PackOptions
     table: pa.Table | None = field(default=None, compare=False)  # in place of `sources`
     views: Mapping[str, Split] | None = field(default=None, compare=False)  # by their new splits
+    rows: Iterator[Any] | None = field(default=None, compare=False)  # with images as bytes
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     # A field, so that it is pickled: that is how a process learns that it is a worker.
     access: Access = field(init=False)
@@ -54,13 +56,18 @@ class Job:
         if type(source).__name__ == "LazyFrame":  # Polars
             source = source.collect()
         if hasattr(source, "__arrow_c_stream__") and isinstance(dest, str | os.PathLike):
-            return cls(
-                (), canonical(dest), PackOptions.from_keywords(options), _arrow_table(source)
-            )
+            checked, table = PackOptions.from_keywords(options), _arrow_table(source)
+            if checked.image_root or not _has_images(table, checked.image_column or "image"):
+                return cls((), canonical(dest), checked, table)
+            source = (row for batch in table.to_batches(64) for row in batch.to_pylist())
         several = isinstance(source, Iterable) and not isinstance(source, str | bytes | os.PathLike)
-        given: list[Any] = list(source) if several else [source]
-        if not given:
+        rest = iter(source if several else [source])
+        if not (given := list(islice(rest, 1))):
             raise UsageError("No source was given.")
+        if several and _is_row(given[0]) and isinstance(dest, str | os.PathLike):
+            checked = PackOptions.from_keywords(options)
+            return cls((), canonical(dest), checked, rows=chain(given, rest))
+        given += rest
         for location in (*given, dest):
             if not isinstance(location, str | os.PathLike):
                 raise UsageError(f"SOURCE and DEST are paths or gs:// URLs, not {location!r}.")
@@ -78,7 +85,7 @@ class Job:
         """
         if self.options.dry_run or (version > 1 and not self.options.append):
             return None
-        digest = xxh3_64_hexdigest(ascii((self.sources, self.options.image_root)).encode())
+        digest = xxh3_64_hexdigest(ascii(self.sources).encode())
         return Spool(self.dest, f"{WORK}/{version:05d}-{digest}", self.access)
 
 
@@ -102,6 +109,15 @@ def _described(views: Mapping[str, Split]) -> tuple[str, ...]:
         for origin in view.contents.origins
     )
     return tuple(dict.fromkeys(names))
+
+
+def _is_row(item: Any) -> bool:
+    plain = isinstance(item, Mapping | bytes | bytearray | memoryview)
+    return plain or hasattr(item, "_asdict") or is_dataclass(item)
+
+
+def _has_images(table: pa.Table, column: str) -> bool:
+    return column in table.column_names and "binary" in str(table[column].type)
 
 
 def _arrow_table(source: Any) -> pa.Table:
@@ -142,4 +158,5 @@ class Run:
 
     def notices(self) -> list[str]:
         """Return what to say before the listing, such as the temporary storage that it needs."""
-        return [] if self.plan else list(getattr(self.source, "notices", ()))
+        containers = getattr(self.source, "containers", None)
+        return list(containers.notices()) if containers and not self.plan else []

@@ -1,7 +1,8 @@
 """The bytes of planned images, fetched by where they lie and whatever the kind of source.
 
 A row says where in four columns, which `sources/base.py` defines: `path`, `offset`, `size` and
-`version`. An image is either a whole file or a range of one.
+`version`. An image is either a whole file or a range of one. One that lies in an archive or the
+like has the columns of `sources/containers/members.py` instead.
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from shardkit.errors import DamagedDataset, NotFound
+from shardkit.sources.containers.fetching import fetch_members
+from shardkit.sources.containers.members import content_version
 from shardkit.sources.containers.names import inside_archive
 from shardkit.storage import Access, Store, Unavailable, open_store, unescape_name
 
@@ -32,7 +34,13 @@ def fetch_rows(
     A whole file that is gone or has changed is `Unavailable`, and costs only that image. A bad
     range is an error, since the file that holds it is damaged and has many more.
     """
-    store = open_store(root, access)
+    rest = iter(batches)
+    if (first := next(rest, None)) is None:
+        return
+    store, batches = open_store(root, access), chain([first], rest)
+    if "holder" in first.column_names:
+        yield from fetch_members(access, batches)
+        return
     stretches = chain.from_iterable(map(_stretches, batches))
     for whole, tables in groupby(stretches, lambda rows: rows["offset"].null_count > 0):
         if whole:
@@ -72,7 +80,7 @@ def _ranges(store: Store, rows: Iterable[tuple[str, int, int, int]]) -> Generato
     try:
         with closing(store.read_ranges(ranges, ahead=_READ_AHEAD)) as images:
             for image, (path, offset, size, version) in zip(images, expected, strict=True):
-                if len(image) != size or version not in (0, _content_version(image)):
+                if len(image) != size or version not in (0, content_version(image)):
                     raise DamagedDataset(f"{path} is damaged at byte {offset:,}. {advice}")
                 yield image
     except NotFound as error:
@@ -82,7 +90,3 @@ def _ranges(store: Store, rows: Iterable[tuple[str, int, int, int]]) -> Generato
 @lru_cache(maxsize=4096)
 def _file_name(path: str) -> str:
     return os.fsdecode(unescape_name(path))
-
-
-def _content_version(image: bytes) -> int:
-    return int.from_bytes(xxhash.xxh3_128_digest(image)[:8], "little", signed=True)

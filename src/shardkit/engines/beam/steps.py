@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from shardkit.commit.protocol import CommitProtocol, State
 from shardkit.commit.work_files import folder_of, unique
 from shardkit.errors import ShardkitError, StorageError
 from shardkit.reading.manifests import find_manifest
@@ -25,8 +24,8 @@ from shardkit.stages.job import Job, Run
 from shardkit.stages.listing import Piece, listing_parts, scan, shelved, size_of
 from shardkit.stages.plan import Round, start_plan
 from shardkit.stages.plan_steps import overtaken
-from shardkit.stages.request import preflight
 from shardkit.stages.shelf import Shelf
+from shardkit.stages.spooling import rows_version as rows_version
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask, write_shard, write_tasks
 from shardkit.storage import WORK
@@ -101,17 +100,6 @@ def list_parts(job: Job, task: ListTask) -> tuple[Listed, int]:
     """Return where the task's listing is stored, and how many files it names."""
     pieces = shelved(task.source, scan(task.source, task.parts), Shelf.of(job, task.version))
     return Listed(task.number, pieces), sum(map(size_of, pieces))
-
-
-def rows_version(job: Job) -> int:
-    """Return the commit until which stored rows must last.
-
-    They are stored while `begin` runs. If that publishes an earlier run's commit, the clearing up
-    after it must not delete them.
-    """
-    version = preflight(job).version
-    state = CommitProtocol(job.store).claim_on(version).state
-    return version + (state in (State.DECIDED, State.PUBLISHED))
 
 
 def plan(elements: Iterable[Begun | Listed | ShardkitError]) -> list[Run | Planning | PlanTask]:

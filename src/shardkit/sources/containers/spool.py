@@ -56,6 +56,9 @@ class Spool:
         except NotFound:
             return None
 
+    def size(self) -> int:
+        return sum(found.size for found in self._store.files(self.folder).values())
+
     def clear(self) -> None:
         self._store.delete_tree(self.folder)
 

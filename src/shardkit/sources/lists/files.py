@@ -19,7 +19,7 @@ from shardkit.format.index import open_parquet
 from shardkit.format.keys import META_TYPES
 from shardkit.options import PackOptions
 from shardkit.sources.base import check_count
-from shardkit.sources.containers.listing import read_member
+from shardkit.sources.containers.fetching import read_member
 from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.lists import delimited, format_of, lines
 from shardkit.sources.lists.cells import TEXT, Column

@@ -20,6 +20,7 @@ from shardkit.format.tfds import tfds_files
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
 from shardkit.reading.shards import Shards
+from shardkit.sources.containers.names import holds_images
 from shardkit.stages.job import Location
 from shardkit.storage import Access, available_cores, canonical, is_remote, open_store
 from shardkit.storage.threads import map_ahead
@@ -64,10 +65,10 @@ def repair(
     """
     started, access = time.monotonic(), Access(anonymous, billing_project)
     root = None if source is None else canonical(source)
-    if root and not is_remote(root) and not os.path.isdir(root):
+    if root and not (is_remote(root) or os.path.isdir(root) or holds_images(root, access)):
         raise UsageError(
-            f"--source {root} is not a folder. Give the folder that the keys are relative to: "
-            "for a list, that of its images."
+            f"--source {root} is not a folder or an archive. Give the one that the keys are "
+            "relative to: for a list, that of its images."
         )
     store = open_store(dest, access)
     staging = Staging(store)
@@ -120,6 +121,7 @@ class _Repairer:
         self._protocol = CommitProtocol(self._store)
         self._root, self._access = root, access
         self._damaged = {problem.file: problem for problem in problems}
+        self._sources: dict[int, CommitSource] = {}
         self._obstacles: dict[str, str] = {}
         self._splits = {name: Shards(self._store, manifest, name) for name in manifest.splits}
 
@@ -135,7 +137,9 @@ class _Repairer:
         return self._remaining()
 
     def _source(self, commit: Commit) -> CommitSource:
-        return CommitSource(commit, self._root or commit.root, self._access)
+        """Return the same one each time, since it may have listed archives."""
+        fresh = CommitSource(commit, self._root or commit.root, self._access)
+        return self._sources.setdefault(commit.version, fresh)
 
     def _places(self, commit: Commit) -> list[Place]:
         """Return the commit's shards that are damaged, or have a damaged index."""

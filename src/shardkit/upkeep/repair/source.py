@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +16,15 @@ from shardkit import images
 from shardkit.errors import DamagedDataset, ShardkitError, StorageError
 from shardkit.format.keys import schema as key_schema
 from shardkit.format.manifest import Commit
+from shardkit.options import PackOptions
 from shardkit.planning import recorded_options
 from shardkit.planning.balance import shuffled
 from shardkit.reading.key_tables import commit_keys
 from shardkit.sources import columns
-from shardkit.storage import Access, Stat, Store, open_store, unescape_name
+from shardkit.sources.containers import opening
+from shardkit.sources.containers.members import with_places
+from shardkit.sources.containers.names import NO_ROOT, format_of
+from shardkit.storage import Access, Stat, Store, open_store, relative_to, unescape_name
 from shardkit.storage.threads import map_ahead
 from shardkit.upkeep.repair.staging import CannotRebuild
 from shardkit.writing.annotating import Annotator, Verdict, without_versions
@@ -53,6 +58,11 @@ def rows_of(store: Store, commit: Commit, places: Collection[Place]) -> dict[Pla
     }
 
 
+def _marks(rows: pa.Table, name: str) -> pa.ChunkedArray:
+    text = pa.large_string()
+    return pc.binary_join_element_wise(rows["version"].cast(text), rows[name], pa.scalar(" ", text))
+
+
 @dataclass(frozen=True)
 class CommitSource:
     """A commit's source, at the place where it lies now."""
@@ -72,7 +82,14 @@ class CommitSource:
 
     def verdicts(self, rows: pa.Table) -> Generator[Verdict]:
         """Yield what a pack would make of each row's file today."""
-        if self.commit.kind != "dataset":
+        if self.root == NO_ROOT:
+            raise CannotRebuild(
+                "its images came as bytes, from no file. Restore it from a copy, or give --source "
+                "a folder with a file for each key"
+            )
+        if self._members is not None:
+            rows = self._placed(rows)
+        elif self.commit.kind != "dataset":
             # A copy or a `touch` changes versions. The caller's checksum judges the content.
             rows = columns.with_column(rows, "version", pa.repeat(0, len(rows)))
         elif rows["offset"].null_count:
@@ -90,8 +107,11 @@ class CommitSource:
         """Say for each row whether its file, at the row's version, gives the image in `index`."""
         same, rules = [False] * len(rows), recorded_options.image_rules(self.commit.options)
         there = np.flatnonzero(rows["version"].to_numpy())
+        if not len(there):
+            return same
         digests, notes = (index[name].to_pylist() for name in ("content_hash", "note"))
-        files = fetch_rows(self.root, self.access, columns.slices(rows.take(there)))
+        rows = rows.take(there) if self._members is None else self._placed(rows.take(there))
+        files = fetch_rows(self.root, self.access, columns.slices(rows))
         with suppress(ShardkitError), closing(files):  # what cannot be read stays unproven
             for row, file in zip(there.tolist(), files, strict=False):
                 if isinstance(file, bytes) and notes[row]:
@@ -104,6 +124,14 @@ class CommitSource:
         """Return the size and version of each key's file: None for all that cannot be had."""
         if self.commit.kind == "dataset":
             return [None] * len(keys)
+        try:
+            members = self._members
+        except CannotRebuild:
+            return [None] * len(keys)
+        if members is not None:
+            asked = pa.table({"key": pa.array(keys, pa.large_string()), "version": [0] * len(keys)})
+            found = self._placed(asked).select(["size", "version"]).to_pylist()
+            return [Stat(**row) if row["size"] >= 0 else None for row in found]
         store = open_store(self.root, self.access)
         names = (unescape_name(key).decode(errors="surrogateescape") for key in keys)
         try:
@@ -119,6 +147,41 @@ class CommitSource:
         for row, stat in zip(rows, self.stats(index["key"].to_pylist()), strict=True):
             row["size"] = stat.size if stat else row["image_length"]
         return pa.Table.from_pylist(rows, key_schema({}))
+
+    @cached_property
+    def _members(self) -> pa.Table | None:
+        """The listing of the archives or the like that hold the images, if any do."""
+        commit, known = self.commit, {option.name for option in fields(PackOptions)}
+        sources = [
+            source
+            if (below := relative_to(source, commit.root)) is None
+            else f"{self.root}/{below}"
+            for source in commit.source
+        ]
+        sources = [source.removesuffix("/") for source in sources]
+        options = PackOptions(
+            **{name: value for name, value in commit.options.items() if name in known},
+            anonymous=self.access.anonymous,
+            billing_project=self.access.billing_project,
+        )
+        if self.root != commit.root and format_of(self.root):  # given in full, as to `pack`
+            sources, options = [self.root], replace(options, image_root=None)
+        options = replace(options, image_root=options.image_root and self.root)
+        try:
+            return opening.by_key(commit.kind, sources, self.root, options)
+        except ShardkitError as error:
+            raise CannotRebuild(f"the source cannot be read: {error}".rstrip(".")) from error
+
+    def _placed(self, rows: pa.Table) -> pa.Table:
+        """Find each row's member: of several with its key, the one that has its version."""
+        assert self._members is not None
+        members = self._members.filter(pc.is_in(self._members["name"], rows["key"]))
+        at = pc.coalesce(
+            pc.index_in(_marks(rows, "key"), _marks(members, "name")),
+            pc.index_in(rows["key"], members["name"]),
+        )
+        rows = columns.with_column(rows, "size", members["size"].take(at).fill_null(-1))
+        return with_places(rows, members, at)
 
     def other_codecs(self) -> list[str]:
         return recorded_options.differences(self.commit.codecs, recorded_options.codecs())
