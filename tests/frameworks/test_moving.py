@@ -1,31 +1,18 @@
 """Before and after, the PyTorch examples of docs/moving.md give the same shapes and labels."""
 
-import pytest
+import webdataset
 
-from tests.support.manual import blocks, run, section
+from tests.support.manual import epochs_of_section
 from tests.support.sources import class_names, write_tree
 
 
-@pytest.fixture
-def photos(tmp_path, monkeypatch):
+def test_from_image_folder_and_from_webdataset(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return write_tree(tmp_path / "photos", class_names(48, ["cat"] * 3 + ["dog"] * 2 + ["owl"]))
-
-
-def epochs(heading):
-    """Run a section, and return the shapes and the labels that each of its loaders gives."""
-    scope, found = {}, []
-    for language, code in blocks(section("moving.md", heading)):
-        if language == "sh":
-            run(language, code, ".")
-        else:
-            exec(code, scope)
-            pairs = list(scope["batches"])
-            labels = sorted(label for _, labels in pairs for label in labels.tolist())
-            found.append(({(images.shape, images.dtype) for images, _ in pairs}, labels))
-    return found
-
-
-def test_from_image_folder(photos):
-    before, after, faster = epochs("From ImageFolder")
-    assert before == after == faster and before[1] == [0] * 24 + [1] * 16 + [2] * 8
+    photos = write_tree(tmp_path / "photos", class_names(48, ["cat"] * 3 + ["dog"] * 2 + ["owl"]))
+    labels = [["cat", "dog", "owl"].index(name[:3]) for name in photos]
+    with webdataset.ShardWriter("part-%03d.tar", maxcount=16) as tars:
+        for number, (image, label) in enumerate(zip(photos.values(), labels, strict=True)):
+            tars.write({"__key__": f"{number:04}", "jpg": image, "cls": label})
+    expected, scope = ({((16, 3, 224, 224), "float32")}, sorted(labels)), {}
+    assert epochs_of_section("From ImageFolder", scope) == [expected] * 3
+    assert epochs_of_section("From webdataset", scope) == [expected] * 2
