@@ -52,7 +52,7 @@ def paths_and_beam_args(
     if arguments[first:] and runner is None:
         name = arguments[first].partition("=")[0]
         close = difflib.get_close_matches(name, [n for p in command.params for n in p.opts], 1)
-        hint = f"Did you mean {close[0]}?" if close else "Beam's flags need --runner."
+        hint = f"Did you mean {close[0]}?" if close else "See --help. Beam's flags need --runner."
         raise UsageError(f"There is no option {name}. {hint}")
     return list(arguments[:first]), list(arguments[first:])
 

@@ -102,7 +102,8 @@ def command(arguments: tuple[str, ...], no_wait: bool, json: bool, **given: Any)
     """
     paths, beam_args = paths_and_beam_args(command, arguments, given["runner"])
     if len(paths) < 2:
-        raise UsageError("Give SOURCE and DEST, before any flags for Beam. See --help.")
+        order = " Beam's flags go after them." * bool(beam_args)
+        raise UsageError(f"Give SOURCE and DEST, as in `shardkit pack photos shards`.{order}")
     options = {name: value for name, value in given.items() if value not in (None, False, ())}
     summary = shardkit.pack(
         paths[:-1], paths[-1], beam_args=beam_args, wait=not no_wait, progress=True, **options
