@@ -11,6 +11,7 @@ import argparse
 import json
 import random
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,27 +31,26 @@ ROWS = {
 
 _SIZES = ((640, 480), (640, 427), (480, 640), (500, 375))
 _CROWD_EVERY = 86  # as in COCO, about one object in a hundred is a crowd with a run-length mask
+_SHAPES = 4999
+_encode = json.JSONEncoder(separators=(",", ": ")).encode
 
 
-def _object(number: int, image: dict[str, Any], draw: random.Random) -> dict[str, Any]:
-    width, height = image["width"], image["height"]
-    box = [draw.randrange(100, 50 * side) / 100 for side in (width, height, width, height)]
-    shape: Any
-    if crowd := number % _CROWD_EVERY == 0:
+@cache  # drawing 46 million coordinates would take longer than what is measured
+def _shape(seed: int, width: int, height: int, crowd: bool) -> str:
+    draw = random.Random(seed)
+    if crowd:
         runs = [draw.randrange(1, 400) for _ in range(400)]
-        shape = {"counts": [*runs, width * height - sum(runs)], "size": [height, width]}
-    else:
-        axes = (0, 1) * draw.randrange(6, 43)
-        shape = [[round(box[axis] + box[axis + 2] * draw.random(), 2) for axis in axes]]
-    return {
-        "segmentation": shape,
-        "area": box[2] * box[3] * draw.random(),
-        "iscrowd": int(crowd),
-        "image_id": image["id"],
-        "bbox": box,
-        "category_id": draw.randrange(CATEGORIES) + 1,
-        "id": number,
-    }
+        return _encode({"counts": [*runs, width * height - sum(runs)], "size": [height, width]})
+    sides = (width, height) * draw.randrange(6, 44)
+    return _encode([[round(side * draw.random(), 2) for side in sides]])
+
+
+def _object(number: int, image: dict[str, Any], draw: random.Random) -> str:
+    size, crowd = (image["width"], image["height"]), number % _CROWD_EVERY == 0
+    box = [round(side * draw.random() / 2, 2) for side in size * 2]
+    fields = {"area": box[2] * box[3] * draw.random(), "iscrowd": int(crowd), "bbox": box}
+    fields |= {"image_id": image["id"], "category_id": draw.randrange(CATEGORIES) + 1, "id": number}
+    return f'{{"segmentation": {_shape(number % _SHAPES, *size, crowd)},{_encode(fields)[1:]}'
 
 
 def make(folder: Path, scale: float) -> int:
@@ -69,9 +69,7 @@ def make(folder: Path, scale: float) -> int:
         text.write(json.dumps({"images": images, "categories": categories})[:-1])
         for number in range(round(OBJECTS * scale)):
             text.write("," if number else ',"annotations": [')
-            text.write(
-                json.dumps(_object(number, draw.choice(images), draw), separators=(",", ": "))
-            )
+            text.write(_object(number, draw.choice(images), draw))
         text.write("]}")
     return len(images)
 

@@ -115,6 +115,23 @@ def test_areas_polygons_keypoints_and_run_lengths_follow_too(source, dest):
     assert runs["size"] == [32, 48] and (decoded == mask[::2, ::2]).all()
 
 
+def test_each_images_polygons_get_its_own_scale_on_each_axis(source, dest):
+    shapes = [[[0, 61, 30.5, -2, 7, 0.004]], [[1, 2, 3, 4, 5, 6], [61, 203, 9, 8, 7, 6]]]
+    document = {**instances([]), "annotations": []}
+    for n, size in enumerate([(61, 203), (20, 30), (96, 64)]):
+        write_tree(source, {f"{n}.jpg": picture(BOX, size)})
+        document["images"] += instances([n], size)["images"]
+        for shape in shapes:
+            document["annotations"] += instances([n], segmentation=shape)["annotations"]
+    pack(saved(source / "a.json", document), dest, resize=23)
+    for record in records(dest).values():
+        scale = np.divide((record.width, record.height), record.meta["original_size"])
+        assert record.meta["segmentation"] == [
+            [(np.reshape(its, (-1, 2)) * scale).round(3).ravel().tolist() for its in shape]
+            for shape in shapes
+        ]
+
+
 @pytest.mark.parametrize("shape", [[[1, 2, 3]], {"size": [1, 1], "counts": [1]}, "M 1 2", [1, 2]])
 def test_a_segmentation_that_cannot_follow_refuses_the_resize(source, dest, shape):
     file = one_image(source, picture(BOX), segmentation=shape)

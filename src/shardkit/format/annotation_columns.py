@@ -34,7 +34,7 @@ REFERENCE = pa.struct(
         ("path", pa.large_string()),  # under the folder that --attach gave, in the first pack
         ("size", pa.int64()),
         ("version", pa.int64()),
-        # Only in a repack: the bytes are in this frame of the shard that has the image.
+        # For a member of a zip, its header and data. In a repack, the image's frame in its shard.
         ("frame_offset", pa.int64()),
         ("frame_length", pa.int64()),
     ]

@@ -42,7 +42,16 @@ def _field(tag: bytes, content: bytes) -> bytes:
 
 
 def _feature(name: str, kind: bytes, values: bytes) -> bytes:
-    return _field(_FIRST, _field(_FIRST, name.encode()) + _field(_SECOND, _field(kind, values)))
+    return _opening(name, kind, len(values)) + values
+
+
+@lru_cache(maxsize=32_768)
+def _opening(name: str, kind: bytes, size: int) -> bytes:
+    """Return what precedes a feature's values: the openings of three messages."""
+    head = b""
+    for tag, before in ((kind, b""), (_SECOND, _field(_FIRST, name.encode())), (_FIRST, b"")):
+        head = before + tag + _varint(size + len(head)) + head
+    return head
 
 
 def _bytes_feature(name: str, values: Sequence[bytes]) -> bytes:
@@ -59,7 +68,9 @@ def _float_features(column: str, values: Sequence[float]) -> bytes:
     rounded = array("f", values).tolist()
     packed = struct.pack(f"<{len(values)}f", *rounded)
     feature = _feature(META_PREFIX + column, _SECOND, packed and _field(_FIRST, packed))
-    if all(a == b or math.isnan(a) for a, b in zip(rounded, values, strict=True)):
+    if rounded == values or all(
+        a == b or math.isnan(a) for a, b in zip(rounded, values, strict=True)
+    ):
         return feature
     return feature + _bytes_feature(_EXACT + column, [struct.pack(f"<{len(values)}d", *values)])
 
@@ -147,7 +158,11 @@ def encode_meta_rows(table: Any, types: Mapping[str, str]) -> list[bytes]:
     ]
     if not columns:
         return [b""] * len(table)
-    rows = zip(*(table[META_PREFIX + column].to_pylist() for column in columns), strict=True)
+    # A few rows at a time, so that their Python objects use the same memory again.
+    parts = table.select([META_PREFIX + column for column in columns]).to_batches(256)
+    rows = (
+        row for part in parts for row in zip(*(c.to_pylist() for c in part.columns), strict=True)
+    )
     return [encode_meta(dict(zip(columns, row, strict=True)), types) for row in rows]
 
 

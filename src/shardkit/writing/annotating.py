@@ -28,8 +28,9 @@ from shardkit.format.annotation_columns import (
 from shardkit.format.keys import META_PREFIX
 from shardkit.images import Accepted, Skipped
 from shardkit.options import folder_and_pattern
-from shardkit.storage import Access, Unavailable, open_store
-from shardkit.writing.fetching import fetch_rows
+from shardkit.sources.containers.names import inside_archive
+from shardkit.storage import Access, Unavailable
+from shardkit.writing.fetching import fetch_rows, is_reachable
 
 Verdict = Accepted | Skipped | Unavailable
 Files = dict[str, bytes] | Unavailable  # an image's attachments by name, or why one is not there
@@ -79,7 +80,7 @@ class Annotator:
         for name, location in attach.items() if root != self.root else ():
             steps = posixpath.relpath(f"/{location}", f"/{self.root}")
             moved = re.sub("^gs:/", "gs://", posixpath.normpath(f"{root}/{steps}"))
-            if open_store(folder_and_pattern(moved)[0], self.access).children("", 1):
+            if is_reachable(folder_and_pattern(moved)[0], self.access):
                 attach[name] = moved
         return replace(self, root=root, options={**self.options, "attach": attach})
 
@@ -105,17 +106,29 @@ class Annotator:
         folder = folder_and_pattern(self.options["attach"][name])[0]
         paths = where["path"].fill_null("")  # a key table that was repaired may have lost one
         wanted = where.select(["size", "version"]).append_column("key", paths)
+        if len(where) and (inside := inside_archive(folder, self.access)):
+            wanted = self._members(where, folder, inside.archive)
         with closing(fetch_rows(folder, self.access, [wanted])) as files:
             for path, file in zip(paths, files, strict=True):
                 if isinstance(file, bytes):
                     yield file
-                elif open_store(folder, self.access).children("", 1):
+                elif is_reachable(folder, self.access):
                     yield file._replace(detail=f"its {name}, {path}: {file.detail}")
                 else:
                     raise StorageError(
                         f"The folder {folder} of --attach is empty or not reachable. Run the same "
                         "command again once it is back: finished work is kept."
                     )
+
+    def _members(self, where: pa.Table, folder: str, archive: str) -> pa.Table:
+        """Return the rows that fetch side files from a zip. Without versions, it is read anew."""
+        if not where["version"].to_numpy()[where["size"].to_numpy() > 0].all():
+            from shardkit.sources.annotations.side_files import in_zip
+
+            where = pa.Table.from_struct_array(in_zip(where["path"], folder, self.access))
+        columns = {"start": where["frame_offset"], "span": where["frame_length"]}
+        columns |= {"size": where["size"].fill_null(-1), "version": where["version"]}
+        return pa.table({**columns, "holder": pa.repeat(archive, len(where))})
 
     def _stored_files(self, rows: pa.Table, where: pa.Table, name: str) -> Generator[bytes]:
         """Take it from another dataset. The whole frame is read, since that has a checksum."""

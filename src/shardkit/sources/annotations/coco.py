@@ -7,11 +7,12 @@ those of its objects, as under --multi-label.
 
 from __future__ import annotations
 
+import gc
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -23,10 +24,11 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.keys import META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
-from shardkit.sources import folder
 from shardkit.sources.annotations import coco_columns, coco_file
 from shardkit.sources.annotations.coco_file import CocoFile, Image
 from shardkit.sources.base import SPLIT_FOLDERS, Inventory, refuse_options
+from shardkit.sources.containers.names import inside_archive
+from shardkit.sources.folder import matching_files
 from shardkit.sources.folder_layout import split_in
 from shardkit.sources.lists import TableSource, files
 from shardkit.storage import is_remote, open_store, relative_to
@@ -48,7 +50,12 @@ def recognise(
     sources: Sequence[str], options: PackOptions, given: PackOptions
 ) -> CocoSource | None:
     """Take JSON files if the first is COCO. Any other JSON is a list."""
-    found = (folder.matching_files(source, options.access, "list") for source in sources)
+    found = (
+        [its]
+        if inside_archive(its, options.access)
+        else matching_files(its, options.access, "list")
+        for its in sources
+    )
     locations = sorted({file for files in found for file in files})
     home = _common_folder(locations)
     named = {(home and relative_to(file, home)) or file: file for file in locations}
@@ -66,6 +73,19 @@ def _common_folder(locations: Sequence[str]) -> str | None:
     return None if any(map(is_remote, locations)) and len(steps) < 3 else home
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of new dicts and lists hold no cycle, and searching them would double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def _load(named: Mapping[str, str], options: PackOptions) -> tuple[list[CocoFile], str] | None:
     """Return the parsed files and a digest of them, or None if the first is not COCO."""
     parsed: list[CocoFile] = []
@@ -76,7 +96,8 @@ def _load(named: Mapping[str, str], options: PackOptions) -> tuple[list[CocoFile
         digest.update(f"{name}\0{len(content.data)}\0".encode())
         digest.update(content.data)
         try:
-            file = coco_file.parse(name, content.binary().read(), options.encoding)
+            data = content.binary().read_buffer() if content.gzipped else content.data
+            file = coco_file.parse(name, memoryview(data), options.encoding)
         except (OSError, pa.ArrowException) as error:
             raise ShardkitError(f"{name} cannot be unzipped ({error}). Copy it again.") from None
         if file is None and not parsed:
@@ -129,6 +150,7 @@ class CocoSource:
     def list_part(self, part: Any) -> pa.Table:
         return pa.table({})
 
+    @_collector_paused()
     def inventory(self, listings: Iterable[pa.Table], known_meta: Mapping[str, str]) -> Inventory:
         try:
             return self._inventory(self._take_parsed(), known_meta)

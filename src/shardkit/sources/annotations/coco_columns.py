@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def _makers(images: Sequence[Image], known: Mapping[str, str]) -> dict[str, Make
         return (None if its.objects is None else [*map(value, its.objects)] for its in images)
 
     def typed(kind: str, values: Iterable[Any]) -> Maker:
-        return lambda: (kind, pa.array(list(values), META_TYPES[kind]))
+        return lambda: (kind, _in_batches(values, META_TYPES[kind]))
 
     def any_has(field: str) -> bool:
         return field in fields and any(o.get(field) for its in images for o in its.objects or ())
@@ -96,6 +97,12 @@ def _makers(images: Sequence[Image], known: Mapping[str, str]) -> dict[str, Make
     return makers
 
 
+def _in_batches(values: Iterable[Any], arrow: pa.DataType) -> pa.ChunkedArray:
+    rest = iter(values)
+    batches = iter(lambda: list(islice(rest, 4096)), [])
+    return pa.chunked_array([pa.array(batch, arrow) for batch in batches], arrow)
+
+
 def _fields(entries: Iterable[Entry]) -> set[str]:
     return set[str]().union(*entries)
 
@@ -130,10 +137,23 @@ def _size(image: Image) -> list[int] | None:
 
 def _inferred(name: str, values: Iterable[Any], kind: str | None) -> Typed:
     """Return the values as `kind` if they fit it, and otherwise as the narrowest type."""
+    values = list(values)
+    if (plain := _plain_kind(values)) and kind in (None, plain):  # saves the way through JSON
+        with suppress(OverflowError):
+            return plain, _in_batches(values, META_TYPES[plain])
     column = Column.of_objects(values, name)
     if kind and (fitted := column.as_kind(kind, name)) is not None:
         return kind, fitted
     return column.narrowest(name)
+
+
+def _plain_kind(values: list[Any]) -> str | None:
+    """Return the kind if the values are all text or all integers, or lists of one of those."""
+    types, form = set(map(type, values)) - {type(None)}, "{}"
+    if types == {list}:
+        types, form = set(map(type, chain.from_iterable(filter(None, values)))), "list<{}>"
+    item = {int: "int", str: "string"}.get(types.pop()) if len(types) == 1 else None
+    return item and form.format(item)
 
 
 def doubts(images: Sequence[Image]) -> list[str]:
@@ -144,7 +164,8 @@ def doubts(images: Sequence[Image]) -> list[str]:
         for entry in image.objects or ():
             if size and entry.get("bbox"):
                 owners.append(image.name)
-                rows.append([*entry["bbox"], *size])
+                rows += entry["bbox"]
+                rows += size
     if not rows:
         return []
     corner, extent, frame = np.array(rows, float).reshape(-1, 3, 2).transpose(1, 0, 2)

@@ -20,13 +20,16 @@ from shardkit.sources.base import check_count
 from shardkit.text import counted
 
 Entry = dict[str, Any]  # an item of `images` or `annotations`, with the fields that the file has
+Text = bytes | memoryview
 
 _START = re.compile(rb"\s*\{")
 _IMAGES = re.compile(rb'"images"\s*:\s*\[\s*[{\]]')
 _POLYGONS = re.compile(rb'"segmentation"\s*:\s*(\[\s*\[[-+.,0-9eE \t\r\n\[\]]*\])')
 _NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"
 _POLYGON = rf"\[({_NUMBER}(,{_NUMBER})*)?\]"
-_CUT_OUT = "segmentation number"  # stands for the field: a position in the list of polygons
+_CUT_OUT = "segmentation, cut out"  # stands for `segmentation`: a position in the list of polygons
+_STAND_IN = f'"{_CUT_OUT}":%d'.encode()
+_BATCH = 16_384
 
 
 @dataclass
@@ -47,14 +50,14 @@ class CocoFile:
     warnings: list[str] = field(default_factory=list)
 
 
-def parse(name: str, data: bytes, encoding: str | None) -> CocoFile | None:
+def parse(name: str, data: Text, encoding: str | None) -> CocoFile | None:
     """Return None if the data is something other than COCO, such as a list in JSON."""
     try:
-        if (codec := encoding or json.detect_encoding(data)) != "utf-8":
-            data = data.decode(codec).removeprefix("\ufeff").encode()
+        if (codec := encoding or json.detect_encoding(bytes(data[:4]))) != "utf-8":
+            data = str(data, codec).removeprefix("\ufeff").encode()
         if not _may_be_coco(data):
             return None
-        rest, polygons = _without_polygons(name, data)
+        rest, polygons = _without_polygons(data)
         document = json.loads(rest)
     except UnicodeError:
         if not _may_be_coco(data):
@@ -74,7 +77,7 @@ def parse(name: str, data: bytes, encoding: str | None) -> CocoFile | None:
     return _read(name, document, polygons)
 
 
-def _may_be_coco(data: bytes) -> bool:
+def _may_be_coco(data: Text) -> bool:
     return bool(_START.match(data) and _IMAGES.search(data))
 
 
@@ -82,18 +85,19 @@ def _fault(name: str, problem: str) -> ShardkitError:
     return ShardkitError(f"{name} {problem}. Correct the file, or export it again.")
 
 
-def _without_polygons(name: str, data: bytes) -> tuple[bytes, list[bytes]]:
+def _without_polygons(data: Text) -> tuple[bytes, list[bytes]]:
     polygons: list[bytes] = []
 
     def cut(match: re.Match[bytes]) -> bytes:
         polygons.append(match[1].translate(None, b" \t\r\n"))
-        return b'"%b":%d' % (_CUT_OUT.encode(), len(polygons) - 1)
+        return _STAND_IN % (len(polygons) - 1)
 
     rest = _POLYGONS.sub(cut, data)
-    texts = pa.array(polygons, pa.large_binary())
-    usual = pc.match_substring_regex(texts, rf"^\[{_POLYGON}(,{_POLYGON})*\]$")
-    for text in texts.filter(pc.invert(usual)).to_pylist():
-        json.loads(text)  # raises unless it is JSON of another shape, which is kept too
+    for start in range(0, len(polygons), _BATCH):
+        texts = pa.array(polygons[start : start + _BATCH], pa.large_binary())
+        usual = pc.match_substring_regex(texts, rf"^\[{_POLYGON}(,{_POLYGON})*\]$")
+        for text in texts.filter(pc.invert(usual)).to_pylist():
+            json.loads(text)  # raises unless it is JSON of another shape, which is kept too
     return rest, polygons
 
 
@@ -151,7 +155,7 @@ def _annotations(name: str, document: Entry) -> Iterator[Entry]:
 
 def _id(value: Any) -> str:
     """Return one spelling for 7, 7.0 and "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return str(int(value) if type(value) is float and value.is_integer() else value)
 
 
 def _path_of(name: str, image: Entry) -> str:

@@ -31,6 +31,11 @@ from shardkit.sources.base import Inventory
 Size = tuple[int, int]  # width and height
 
 _PLACES = 3  # decimals that a moved point keeps
+_BATCH = 1024  # images
+_POINT = r"-?[0-9]{1,9}(\.[0-9]+)?,-?[0-9]{1,9}(\.[0-9]+)?"
+_POLYGON = rf"\[{_POINT}(,{_POINT})*\]"
+_OBJECT = rf"\[{_POLYGON}(,{_POLYGON})*\]"
+_ONLY_POLYGONS = rf"^\[{_OBJECT}(,{_OBJECT})*\]$"
 
 
 def follow(found: Inventory, options: PackOptions) -> None:
@@ -100,13 +105,38 @@ def _moved(table: pa.Table, name: str, old: list[Size], new: list[Size]) -> Any:
     values = table[META_PREFIX + name]
     if name in (BOXES, AREAS):
         return _scaled(values.combine_chunks(), np.divide(new, old), is_area=name == AREAS)
-    move = _keypoints if name == KEYPOINTS else _segment
-    rows = zip(table["key"], old, new, strict=True)
-    chunks = [
-        [_each_object(text, move, name, *next(rows)) for text in part.to_pylist()]
-        for part in columns.slices(values)
-    ]
+    move, chunks = _keypoints if name == KEYPOINTS else _segment, []
+    scales = np.divide(new, old)
+    for start in range(0, len(values), _BATCH):
+        texts, factors = values[start : start + _BATCH].combine_chunks(), scales[start:][:_BATCH]
+        changed = (factors != 1).any(axis=1) & columns.flags(texts.is_valid())
+        plain = changed & columns.flags(pc.match_substring_regex(texts, _ONLY_POLYGONS))
+        plain &= name != KEYPOINTS
+        others = [
+            _each_object(values[row].as_py(), move, name, table["key"][row], old[row], new[row])
+            for row in start + np.flatnonzero(changed & ~plain)
+        ]
+        texts = pc.replace_with_mask(texts, plain, _polygons(texts.filter(plain), factors[plain]))
+        chunks.append(pc.replace_with_mask(texts, changed & ~plain, pa.array(others, texts.type)))
     return pa.chunked_array(chunks, values.type)
+
+
+def _polygons(texts: pa.Array, scales: NDArray[np.float64]) -> pa.Array:
+    """Move JSON that is all polygons without parsing it, which takes a third of the time.
+
+    Between two commas there is one number, perhaps with brackets, and x and y take turns.
+    """
+    lists = pc.split_pattern(texts, ",")
+    words, points = lists.flatten(), pc.list_value_length(lists).to_numpy() // 2
+    numbers = pc.ascii_trim(words, "[]").cast(pa.float64()).to_numpy()
+    moved = pa.array((numbers * scales.repeat(points, axis=0).ravel()).round(_PLACES))
+    opening, closing = (
+        pc.ascii_rtrim(words, "]-.0123456789"),
+        pc.ascii_ltrim(words, "[-.0123456789"),
+    )
+    nothing, comma = (pa.scalar(text, texts.type) for text in ("", ","))
+    words = pc.binary_join_element_wise(opening, moved.cast(texts.type), closing, nothing)
+    return pc.binary_join(pa.ListArray.from_arrays(lists.offsets, words), comma)
 
 
 def _scaled(lists: pa.ListArray, scales: NDArray[np.float64], *, is_area: bool) -> pa.ListArray:
@@ -121,11 +151,9 @@ def _scaled(lists: pa.ListArray, scales: NDArray[np.float64], *, is_area: bool) 
 
 
 def _each_object(
-    text: str | None, move: Callable[..., Any], name: str, key: Any, old: Size, new: Size
-) -> str | None:
+    text: str, move: Callable[..., Any], name: str, key: Any, old: Size, new: Size
+) -> str:
     """Move a JSON list that has an item, or null, for each box."""
-    if text is None or old == new:
-        return text
     try:
         moved = [item and move(item, old, new) for item in json.loads(text)]
     except (ValueError, TypeError, KeyError, IndexError) as error:

@@ -24,7 +24,7 @@ def resized(mask: dict[str, Any], old: tuple[int, int], new: tuple[int, int]) ->
         raise ValueError(f"its run lengths do not cover {width} x {height} pixels")
     across, down = ((2 * np.arange(n) + 1) * o // (2 * n) for o, n in zip(old, new, strict=True))
     pixels = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height)
-    changes = np.flatnonzero(np.diff(pixels[across][:, down].ravel(), prepend=False))
+    changes = np.flatnonzero(np.diff(pixels[across].take(down, 1).ravel(), prepend=False))
     runs = np.diff(changes, prepend=0, append=new[0] * new[1]).tolist()
     counts = _to_text(runs) if isinstance(counts, str) else runs
     return {**mask, "size": [new[1], new[0]], "counts": counts}

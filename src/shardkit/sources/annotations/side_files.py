@@ -24,6 +24,8 @@ from shardkit.images import DEFAULT_MAX_BYTES
 from shardkit.options import PackOptions, folder_and_pattern
 from shardkit.sources import columns
 from shardkit.sources.base import Inventory
+from shardkit.sources.containers.archives import Archives
+from shardkit.sources.containers.names import format_of, inside_archive
 from shardkit.sources.folder import is_file, nothing_at
 from shardkit.storage import Access, escape_name, listing, open_store, relative_to
 from shardkit.storage.threads import map_ahead
@@ -89,17 +91,31 @@ def _add(found: Inventory, name: str, location: str, root: str, options: PackOpt
     _deal_with_missing(found, at < 0, name, location, options)
 
 
-def _listing(location: str, access: Access) -> pa.Table:
-    """List the files that may be side files, with the `stem` that their image would have."""
-    folder, pattern = folder_and_pattern(location)
-    store = open_store(folder, access)
-    if is_file(folder, access):
-        raise UsageError(f"--attach needs a folder, and {folder} is a file. Unpack it first.")
+def in_zip(paths: Any, folder: str, access: Access) -> pa.StructArray:
+    """Return where these side files lie in their zip today, or null."""
+    files = _files_in(folder, access)
+    return _references(files, _positions(paths, files["name"]))
+
+
+def _files_in(folder: str, access: Access) -> pa.Table:
+    inside, store = inside_archive(folder, access), open_store(folder, access)
+    if inside and format_of(inside.archive) == "zip" and is_file(inside.archive, access):
+        options = PackOptions(anonymous=access.anonymous, billing_project=access.billing_project)
+        archives = Archives.at([inside], options)
+        return archives.tree([archives.containers.listing()])[0]
+    if inside or is_file(folder, access):
+        raise UsageError(f"--attach reads a folder or one zip, and not {folder}. Unpack it first.")
     if not store.children("", 1):
         raise ShardkitError(nothing_at(folder, access).replace("The source", "The --attach folder"))
     threads = 16 if store.remote else 1
     parts = map_ahead(lambda p: list(store.scan(p)), store.scan_parts("", threads), threads=threads)
-    files = pa.Table.from_batches([batch for part in parts for batch in part], listing.SCHEMA)
+    return pa.Table.from_batches([batch for part in parts for batch in part], listing.SCHEMA)
+
+
+def _listing(location: str, access: Access) -> pa.Table:
+    """List the files that may be side files, with the `stem` that their image would have."""
+    folder, pattern = folder_and_pattern(location)
+    files = _files_in(folder, access)
     files = files.filter(pc.invert(pc.match_substring_regex(files["name"], _HIDDEN)))
     for closed in files["name"].filter(pc.equal(files["problem"], listing.UNREADABLE_FOLDER)):
         raise ShardkitError(f"Cannot read the folder {folder}/{closed}: permission denied.")
@@ -244,9 +260,11 @@ def _leave_out(found: Inventory, rows: Mask, reason: str, detail: str) -> None:
 
 
 def _references(files: pa.Table, at: Positions) -> pa.StructArray:
-    chosen = files.take(pa.array(at, mask=at < 0))
-    fields = [chosen[name].combine_chunks() for name in ("name", "size", "version")]
-    fields += [pa.nulls(len(at), pa.int64())] * 2
+    chosen, nothing = files.take(pa.array(at, mask=at < 0)), pa.nulls(len(at), pa.int64())
+    fields = [
+        chosen[name].combine_chunks() if name in files.column_names else nothing
+        for name in ("name", "size", "version", "start", "span")
+    ]
     return pa.StructArray.from_arrays(fields, fields=list(REFERENCE), mask=pa.array(at < 0))
 
 
