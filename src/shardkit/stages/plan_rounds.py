@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from itertools import groupby
 from operator import add
 from typing import Any, NamedTuple
 
@@ -134,10 +135,17 @@ def _exclusion_table(entries: Exclusions) -> pa.Table:
 def _scatter(shared: _Shared, reader: PieceReader, piece: Piece) -> _Scattered:
     shelf, options, exclusions = shared.shelf, shared.run.options, shared.load_exclusions()
     result = _Scattered([], [], [])
-    for inventory in reader.inventories(shelf.joined(piece.sections)):
-        result.inventories.append(replace(inventory, table=None))
-        if len(inventory.table):
-            rows = with_order(inventory.table, options)
+
+    def tables() -> Iterator[pa.Table]:
+        for inventory in reader.inventories(shelf.joined(piece.sections)):
+            result.inventories.append(replace(inventory, table=None))
+            if len(inventory.table):
+                yield parts.with_names_coded(with_order(inventory.table, options))
+
+    for bundle in bundles(tables(), len, shelf.piece_rows, shelf.piece_rows):
+        # Files that disagree on a column's type are refused once all have been read.
+        for _, alike in groupby(bundle, lambda table: table.schema):
+            rows = pa.concat_tables(alike)
             witnesses = parts.with_names_coded(witnesses_of(rows, options, exclusions))
             result.witnesses.extend(shelf.put([witnesses]))
             result.piles.append(_pile(shelf, rows, parts.with_names_coded))

@@ -51,6 +51,10 @@ def run_of(job: Job, base: Manifest | None) -> Run:
         source = detect.open_source(job.sources, options, job.options, job.table, spool)
         if in_force := getattr(source, "in_force", None):  # COCO's objects imply --multi-label
             options = in_force(base)
+        if source.kind == "list":
+            from shardkit.sources.many_lists import divided_if_long  # which loads the readers
+
+            source = divided_if_long(source)
         if source.kind == "folder":
             _refuse_inside(job.dest, job.sources[0])
     if base is None:

@@ -112,8 +112,14 @@ class ListSource:
 
     def report_listing(self, position: int) -> tuple[pa.Table, int]:
         """Return the listing in one file of a report, and how many objects are outside the root."""
-        sheet = self._aligned(self._file(position))
-        return _objects(sheet, self.root) if len(sheet) else (listing.SCHEMA.empty_table(), 0)
+        if not len(sheet := self._aligned(self._file(position))):
+            return listing.SCHEMA.empty_table(), 0
+        if self._roles(sheet) != Roles("name"):
+            raise UsageError(
+                f"{self.files[position]} has labels or splits, and {self.first_file} has none. "
+                "Give all files of the report the same columns."
+            )
+        return _objects(sheet, self.root)
 
     def _report_inventory(self, sheet: Sheet, known_meta: Mapping[str, str]) -> Inventory:
         """Treat a report as a folder, unless labels or other columns were joined to it."""
