@@ -176,7 +176,7 @@ def best_swap(heavy: Numbers, light: Numbers, gap: int) -> tuple[int, int] | Non
         return largest, smallest
     givers, takers = np.sort(heavy), np.sort(light)
     above = takers.searchsorted(givers - gap // 2)
-    nearest = takers[np.clip([above - 1, above], 0, len(takers) - 1)]
+    nearest = takers.take(np.array([above - 1, above]), mode="clip")
     left = np.abs(gap - 2 * (givers - nearest))
     side, best = divmod(int(left.argmin()), len(givers))
     if left[side, best] >= gap:

@@ -62,7 +62,7 @@ class Shelf:
     def put(self, tables: Iterable[pa.Table]) -> list[Section]:
         """Store the tables in one new file, a section each."""
         name, sections = f"{self.folder}/{unique()}.arrows", []
-        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with sink(self._store, name) as file:
             for table in tables:
                 stream = pa.BufferOutputStream()

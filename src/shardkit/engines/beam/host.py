@@ -40,7 +40,7 @@ class Host:
 
     def plan_all(self, tasks: Sequence[steps.PlanTask]) -> list[steps.Planned]:
         with engine.stopping_on_error(self.pool):
-            return list(self.pool.map(_plan, tasks))
+            return list(self.pool.map(_plan, tasks, at_once=engine.planners()))
 
     def write_all(self, run: Run, tasks: Sequence[WriteTask]) -> list[dict[str, int]]:
         engine.announce(run, len(tasks), self.progress)

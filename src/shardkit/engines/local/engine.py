@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,6 +29,7 @@ from shardkit.stages.write import WriteTask, write_shard, write_tasks
 STALL_SECONDS = 120.0
 
 _LONG_JOB_BYTES = 10**10
+_PLANNER_BYTES = 4 * 10**9  # a task's three, and room for the page cache
 
 
 def run_locally(job: Job, pool: Pool, progress: Progress) -> Summary:
@@ -58,10 +60,15 @@ def _run_round(pool: Pool, progress: Progress, step: Round) -> list[Any]:
     progress.stage(step.title, len(step.tasks), "tasks")
     results = {}
     with stopping_on_error(pool):
-        for number, result in pool.map(_plan, list(enumerate(step.tasks))):
+        for number, result in pool.map(_plan, list(enumerate(step.tasks)), at_once=planners()):
             results[number] = result
             progress.advance(1)
     return [results[number] for number in range(len(step.tasks))]
+
+
+def planners() -> int:
+    """Return how many planning tasks this machine's memory holds at once."""
+    return max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _PLANNER_BYTES)
 
 
 @contextmanager

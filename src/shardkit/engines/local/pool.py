@@ -62,12 +62,13 @@ class Pool:
         *,
         advance: Callable[[int], None] = lambda _: None,
         patience: float = float("inf"),
+        at_once: int | None = None,
     ) -> Iterator[R]:
         """Yield the results as they come. A first try that is silent for `patience` is stopped."""
-        waiting = deque(_Call(item) for item in items)
+        waiting, at_once = deque(map(_Call, items)), min(at_once or self.size, self.size)
         self._last_round = len(items) % self.size
         while waiting or self._busy:
-            self._start(function, waiting)
+            self._start(function, waiting, at_once)
             ready = wait([worker.connection for worker in self._busy], timeout=1)
             for worker, call in list(self._busy.items()):
                 try:
@@ -77,7 +78,7 @@ class Pool:
                         if kind == DONE:
                             del self._busy[worker]
                             self._idle.append(worker)
-                            self._start(function, waiting)
+                            self._start(function, waiting, at_once)
                             yield value
                         elif value:
                             call.steps += value
@@ -90,8 +91,8 @@ class Pool:
                     advance(-call.steps)
                     waiting.appendleft(_retried(call, death))
 
-    def _start(self, function: Callable[..., Any], waiting: deque[_Call]) -> None:
-        while waiting and len(self._busy) < self.size:
+    def _start(self, function: Callable[..., Any], waiting: deque[_Call], at_once: int) -> None:
+        while waiting and len(self._busy) < at_once:
             threads = -(-self.size // self._last_round) if len(waiting) <= self._last_round else 1
             call = waiting.popleft()
             worker = self._idle.pop() if self._idle else Worker(self._preload)
