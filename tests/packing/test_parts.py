@@ -99,6 +99,23 @@ def test_appends_and_checks_end_as_with_one_part(source, tmp_path, in_parts):
     )
 
 
+def test_a_few_new_images_in_a_large_source_keep_their_bytes_and_format_1(
+    source, tmp_path, in_parts
+):
+    write_tree(source, NAMES)
+    (drop := tmp_path / "drop.txt").write_text("train/ant/3.jpg\n")
+    for name in ("whole", "parts"):
+        inline.pack(source, tmp_path / name, exclude=str(drop))
+    write_tree(source, [*class_names(12, ["ant", "cat"], "train/"), "train/ant/3.jpg"])
+    write_tree(source, BROKEN)
+    inline.pack(source, tmp_path / "whole", append=True, num_shards=2)
+    in_parts()
+    inline.pack(source, tmp_path / "parts", append=True, num_shards=2)
+    for pattern in ("train-*", "keys/*", "skipped.jsonl"):
+        assert snapshot(tmp_path / "parts", pattern) == snapshot(tmp_path / "whole", pattern)
+    assert json.loads((tmp_path / "parts/manifest.json").read_text())["format_version"] == 1
+
+
 def test_a_listing_of_many_other_files_keeps_the_bytes_of_one_part(source, tmp_path, in_parts):
     write_tree(source, [*MANY, *(f"cat/{n}.json" for n in range(24))])
     inline.pack(source, tmp_path / "whole", num_shards=3)

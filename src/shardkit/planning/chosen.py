@@ -34,6 +34,7 @@ class Chosen:
     found: Candidates
     retry: Mask  # an earlier commit skipped it
     exclusions: Exclusions  # those that name no image, kept for images that come later
+    shuffle: NDArray[np.int32]  # all rows, in the order of their hashes
     label: NDArray[np.int32] = field(init=False)
     shards: list[PlannedShard] = field(default_factory=list)
 
@@ -89,8 +90,7 @@ class Chosen:
     @cached_property
     def _shuffled(self) -> dict[str, NDArray[np.int32]]:
         """The rows to pack, by split and in stored order."""
-        found = self.found
-        order = balance.shuffled(found.table[ORDER].to_numpy())
+        found, order = self.found, self.shuffle
         live = np.where(found.reason < 0, found.split, -1)[order]
         by_split = {split: order[live == code] for code, split in enumerate(found.splits)}
         return {split: rows for split, rows in by_split.items() if len(rows)}

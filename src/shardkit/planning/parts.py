@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
 from shardkit.format.keys import BUCKETS, META_PREFIX, part_of
+from shardkit.planning.balance import shuffled
 from shardkit.planning.candidates import COUNT, ORDER, Candidates, Mask, in_one_piece
 from shardkit.planning.chosen import Chosen
 from shardkit.sources import columns
@@ -50,7 +51,10 @@ def with_names_coded(rows: pa.Table) -> pa.Table:
     """Give the columns of names one type, whatever the source, with only the names in use."""
     for name in (*_CODES, "detail"):
         if name in rows.column_names:
-            coded = rows[name].combine_chunks().cast(pa.string()).dictionary_encode()
+            given = rows[name].combine_chunks().dictionary_encode()
+            used = given.indices.dictionary_encode()
+            names = given.dictionary.take(used.dictionary).cast(pa.string())
+            coded = pa.DictionaryArray.from_arrays(used.indices, names)
             rows = rows.set_column(rows.column_names.index(name), name, coded)
     return rows
 
@@ -98,9 +102,10 @@ class Packed(NamedTuple):
 
 def pack(chosen: Chosen) -> tuple[Packed, pa.Table]:
     found = chosen.found
-    rows = found.table.append_column("retry", pa.array(chosen.retry))
-    for name in _CODES:
-        rows = rows.append_column(name, pa.array(getattr(found, name)))
+    rows = found.table.drop_columns(ORDER)
+    arrays = {name: getattr(found, name) for name in _CODES}
+    for name, values in (arrays | {"retry": chosen.retry, "shuffle": chosen.shuffle}).items():
+        rows = rows.append_column(name, pa.array(values))
     none = np.zeros(0, np.int32)
     bare = replace(found, table=None, split=none, label=none, reason=none, labels=[], warnings=[])
     return Packed(bare, chosen.exclusions), rows
@@ -110,7 +115,19 @@ def unpack(packed: Packed, tables: Iterable[pa.Table]) -> Chosen:
     rows = pa.concat_tables(tables)
     loose = dict(zip(rows.column_names, rows.columns, strict=True))
     del rows
-    split, label, reason, retry = (loose.pop(name).to_numpy() for name in (*_CODES, "retry"))
+    split, label, reason, retry, shuffle = (
+        loose.pop(name).to_numpy() for name in (*_CODES, "retry", "shuffle")
+    )
     table = pa.table({name: in_one_piece(loose.pop(name)) for name in list(loose)})
     found = replace(packed.found, table=table, split=split, label=label, reason=reason)
-    return Chosen(found, retry, packed.exclusions)
+    return Chosen(found, retry, packed.exclusions, shuffle)
+
+
+def united(packed: Sequence[Packed], rows: pa.Table, seed: int) -> Chosen:
+    """Return what is left of all parts, as if the source had been one."""
+    # The parts have the same reasons, but for a last one that only an earlier --exclude gives.
+    found = max((one.found for one in packed), key=lambda found: len(found.reasons))
+    exclusions = set().union(*(one.exclusions for one in packed))
+    rows = rows.sort_by([("key", "ascending"), ("split", "ascending")])
+    shuffle = pa.array(shuffled(columns.hashes(rows["key"], seed)))
+    return unpack(Packed(found, exclusions), [columns.with_column(rows, "shuffle", shuffle)])

@@ -35,7 +35,8 @@ from shardkit.format.keys import EXCLUDED
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.planning import class_checks, label_sets, labels, recorded_options, stratify
-from shardkit.planning.candidates import COUNT, Candidates, Mask, candidates_of, named_rows
+from shardkit.planning.balance import shuffled
+from shardkit.planning.candidates import COUNT, ORDER, Candidates, Mask, candidates_of, named_rows
 from shardkit.planning.chosen import Chosen
 from shardkit.planning.comparison import Comparison, check_append
 from shardkit.planning.tally import Keys, Sample, Tally, census_of
@@ -167,7 +168,8 @@ class Selection:
         )
 
     def chosen(self) -> Chosen:
-        return Chosen(self.found, self._retry, self.unused_exclusions | self._handed_on)
+        shuffle = shuffled(self.found.table[ORDER].to_numpy())
+        return Chosen(self.found, self._retry, self.unused_exclusions | self._handed_on, shuffle)
 
     # For the whole run, from the sum of the tallies
 

@@ -17,12 +17,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from shardkit.commit.work_files import new_id
 from shardkit.errors import StorageError
 from shardkit.format.manifest import Manifest
-from shardkit.planning import recorded_options
-from shardkit.planning.balance import shard_numbers
-from shardkit.planning.levelling import Share
 from shardkit.reading.key_tables import stored_exclusions
 from shardkit.sources.base import Inventory
 from shardkit.sources.option_files import read_exclusions
@@ -30,7 +26,6 @@ from shardkit.stages import plan_rounds, plan_steps
 from shardkit.stages.compare import stored_rows
 from shardkit.stages.job import Run
 from shardkit.stages.listing import Listing, gathered, is_small, listing_parts, size_of, tables_of
-from shardkit.stages.plan_files import write_part
 from shardkit.stages.plan_rounds import Round
 from shardkit.stages.shelf import Shelf
 
@@ -91,15 +86,4 @@ def _at_once(run: Run, base: Manifest | None, inventory: Inventory) -> Run:
     selection = plan_steps.select(run, base, inventory, exclusions, earlier)
     tally = plan_steps.sift(run, base, selection, stored_rows(run, base) if base else ())
     run, verdict = plan_steps.decide(run, base, selection, tally)
-    if verdict is None:
-        return run
-
-    chosen = selection.chosen()
-    chosen.number_labels(verdict.numbers)
-    weights = chosen.weights(verdict.classes, options.resize)
-    totals = {split: (len(sizes), int(sizes.sum())) for split, sizes in weights.items()}
-    recorded = recorded_options.recorded(options)
-    numbers = shard_numbers(totals, chosen.found.splits, recorded, base, verdict.warnings)
-    chosen.deal(weights, {split: Share(own=shards) for split, shards in numbers.items()})
-    ours = new_id(run.version)
-    return plan_steps.claim(run, base, verdict, ours, lambda: [write_part(run, ours, chosen)])
+    return plan_steps.deal_alone(run, base, verdict, selection.chosen()) if verdict else run

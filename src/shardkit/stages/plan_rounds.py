@@ -304,10 +304,14 @@ def _after_sift(shared: _Shared, spent: list[Section], sifted: list[_Sifted]) ->
     run, verdict = plan_steps.decide(shared.run, base, selection, tally)
     if verdict is None:
         return run
+    recorded = recorded_options.recorded(run.options)
+    if tally.rows <= shelf.part_images:  # an append of a few images, which format 1 can hold
+        rows = shelf.joined(section for one in sifted for section in one.rows)
+        chosen = parts.united([one.chosen for one in sifted], rows, recorded["seed"])
+        return plan_steps.deal_alone(run, base, verdict, chosen)
 
     sizes = sum((one.bytes for one in sifted), Counter[str]())
     totals = {split: (tally.to_pack[split], sizes[split]) for split in sorted(sizes)}
-    recorded = recorded_options.recorded(run.options)
     numbers = shard_numbers(totals, selection.found.splits, recorded, base, verdict.warnings)
     shares = {
         split: levelling.share_out(

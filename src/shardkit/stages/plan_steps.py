@@ -15,11 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.commit.protocol import CommitProtocol, State
-from shardkit.commit.work_files import Plan, Task, folder_of, unique
+from shardkit.commit.work_files import Plan, Task, folder_of, new_id, unique
 from shardkit.errors import ShardkitError, StorageError
 from shardkit.format import keys
 from shardkit.format.manifest import Manifest
 from shardkit.planning import comparison, recorded_options
+from shardkit.planning.balance import shard_numbers
+from shardkit.planning.chosen import Chosen
+from shardkit.planning.levelling import Share
 from shardkit.planning.selection import Selection, not_in_source
 from shardkit.planning.tally import Tally
 from shardkit.reading.key_tables import commit_keys
@@ -32,7 +35,7 @@ from shardkit.stages.begin import join_plan
 from shardkit.stages.compare import StoredRows, compare
 from shardkit.stages.endings import UNRECORDED, check_limit, nothing_packed, up_to_date
 from shardkit.stages.job import Run
-from shardkit.stages.plan_files import PartFiles, tasks_of
+from shardkit.stages.plan_files import PartFiles, tasks_of, write_part
 from shardkit.stages.summary import SplitSummary, Summary
 from shardkit.storage import is_remote, open_store, request_price
 
@@ -117,6 +120,18 @@ def decide(
         replace(tally, census=tally.census.schema.empty_table()),
         classes, numbers, found.meta, selection.ignored, found.warnings, selection.fingerprint,
     )  # fmt: skip
+
+
+def deal_alone(run: Run, base: Manifest | None, verdict: Verdict, chosen: Chosen) -> Run:
+    """Deal and claim, where all that the commit will hold is in this one part."""
+    chosen.number_labels(verdict.numbers)
+    weights = chosen.weights(verdict.classes, run.options.resize)
+    totals = {split: (len(sizes), int(sizes.sum())) for split, sizes in weights.items()}
+    recorded = recorded_options.recorded(run.options)
+    numbers = shard_numbers(totals, chosen.found.splits, recorded, base, verdict.warnings)
+    chosen.deal(weights, {split: Share(own=shards) for split, shards in numbers.items()})
+    ours = new_id(run.version)
+    return claim(run, base, verdict, ours, lambda: [write_part(run, ours, chosen)])
 
 
 def claim(
