@@ -38,6 +38,7 @@ def main() -> None:
     )
     parser.add_argument("--names", type=int, default=250_000_000, help="for plan")
     parser.add_argument("--release", type=Path, help="a checkout to plan the same names beside")
+    parser.add_argument("--again", action="store_true", help="then compare source and dataset")
     given = parser.parse_args()
     for part in arguments.chosen(given):
         with measure.reporting_failure(part):

@@ -68,7 +68,7 @@ class _Planned(Exception):
 
 def plan(folder: Path, count: int) -> None:
     """Leave the plan in folder/dest, and in folder/result.json the stages' starts and the disk."""
-    (source := folder / "source").mkdir()
+    (source := folder / "source").mkdir(exist_ok=True)
     (source / "unlisted.jpg").touch()  # an empty source is refused before any listing
     started, starts, used = time.perf_counter(), {}, [shutil.disk_usage(folder).used]
 

@@ -87,6 +87,7 @@ def report(full_count: int | None, given: Namespace) -> None:
         made = _plan(folder, count)
         task = measure.call("scale.planning", "load_one_task", folder)
         committed = measure.call("scale.planning", "commit_simulated", folder)
+        again = _plan(folder, count) if given.again else None
         keys = [path.stat().st_size for path in folder.glob("dest/keys/*")]
     shards = SplitSummary(**task.result["shards"])
     measure.expect("planned records", shards.records, count)
@@ -105,6 +106,9 @@ def report(full_count: int | None, given: Namespace) -> None:
     tables.row(f"one write task loads {loaded}", *tables.cost([task]), "")
     written = f"{format_size(sum(keys))} of keys in {len(keys)} files"
     tables.row(f"commit of simulated shards, writing {written}", *tables.cost([committed]), "")
+    if again:
+        work = f"the same command, which finds it up to date; {format_size(again.result['disk'])}"
+        tables.row(f"{work} of disk", *tables.cost([again]), f"{again.cpu_seconds:,.0f}")
 
     tables.heading(f"{title}: the targets", *tables.TARGET)
     largest = max(run.memory.largest for run in (made, committed))

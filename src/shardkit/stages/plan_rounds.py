@@ -198,7 +198,9 @@ def _after_scatter(
     _select_witnesses(shared, plan_steps.base_of(run))  # most refusals need no more than these
 
     def task(part: int) -> Callable[[], Any]:
-        keys = [(one.version, one.renamed, _sections([one.pile], part, count)) for one in stored]
+        keys: dict[tuple[int, bool], list[Section]] = {}
+        for version, renamed, pile in stored:
+            keys.setdefault((version, renamed), []).extend(_sections([pile], part, count))
         return partial(_sift, shared, part, _sections(piles, part, count), keys)
 
     listing = [section for piece in pieces for section in piece.sections]
@@ -248,19 +250,18 @@ def _sift(
     shared: _Shared,
     part: int,
     sections: list[Section],
-    stored: list[tuple[int, bool, list[Section]]],
+    stored: Mapping[tuple[int, bool], list[Section]],  # by version, and whether renamed
 ) -> _Sifted:
     run, shelf, base = shared.run, shared.shelf, plan_steps.base_of(shared.run)
     ours = parts.Part(part, shared.parts, recorded_options.recorded(run.options)["seed"])
 
     def stored_rows() -> Iterator[StoredRows]:
-        for version, renamed, its_sections in stored:
-            if base and its_sections:
-                rows = shelf.joined(its_sections).sort_by("key")
-                yield from (
-                    StoredRows(base.commits[version - 1], batch, renamed)
-                    for batch in columns.slices(rows, shelf.piece_rows)
-                )
+        most = max(1, shelf.piece_rows // 2)
+        for (version, renamed), its_sections in stored.items():
+            assert base
+            for bundle in bundles(its_sections, lambda section: section.rows, most, most):
+                rows = shelf.joined(bundle).sort_by("key")
+                yield StoredRows(base.commits[version - 1], rows, renamed)
 
     inventory = shared.inventory(ours.strangers(shelf.joined(shared.witnesses)))
     if sections:
