@@ -84,7 +84,11 @@ def _turn() -> Any:
         return tf.data.experimental.from_variant(stream, tf.TensorSpec([], tf.int64)).take(1)
 
     listed = draw().repeat().batch(_COUNTED_PASSES).take(1).get_single_element()
-    return draw().map(lambda drawn: tf.concat([tf.where(listed == drawn)[:, 0], [drawn]], 0)[0])
+    # The tf.data service would give each of its workers a draw, and so a whole pass. It gives the
+    # element of `from_tensors` only to one, so the others fail their cardinality and say so.
+    return tf.data.Dataset.zip(tf.data.Dataset.from_tensors(listed), draw()).map(
+        lambda known, drawn: tf.concat([tf.where(known == drawn)[:, 0], [drawn]], 0)[0]
+    )
 
 
 def _from_graph(
