@@ -1,9 +1,12 @@
 """Labels and meta changed by key."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import shardkit
 from shardkit import UsageError
+from tests.support import inline
 from tests.views.conftest import names, pack_rows
 
 
@@ -74,7 +77,7 @@ def test_a_number_that_is_also_a_name_is_not_guessed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("title", "value", "warns"),
+    ("title", "value", "stops"),
     [
         ("animal", "dog", True),
         ("new_label", "2", True),
@@ -82,8 +85,29 @@ def test_a_number_that_is_also_a_name_is_not_guessed(tmp_path):
         ("by", "Al", False),
     ],
 )
-def test_labels_under_another_title_are_not_taken_as_meta_silently(
-    pets, caplog, title, value, warns
-):
-    assert names(pets.updated({"key": ["p1.jpg"], title: [value]})) == names(pets)
-    assert (f"{title!r} of the table is added as meta" in caplog.text) == warns
+def test_labels_under_another_title_are_not_taken_as_meta_silently(pets, title, value, stops):
+    changes = {"key": ["p1.jpg"], title: [value]}
+    with pytest.raises(UsageError, match=f"{title!r} .* could hold") if stops else nullcontext():
+        assert names(pets.updated(changes)) == names(pets)
+    assert names(pets.updated({"key": ["p1.jpg"], f"meta/{title}": [value]})) == names(pets)
+    both = pets.updated(changes | {"label": ["owl"]}).get("p1.jpg")
+    assert both.label == 2 and str(both.meta[title]) == value
+
+
+def test_the_ids_and_the_title_of_the_packed_list_serve_for_fixes(tmp_path, fixes):
+    rows = [{"path": name, "label": "pug"} for name in ("a.jpg", "b.jpg", "b.jpeg", "c.d.jpg")]
+    source, new = pack_rows(tmp_path, rows), tmp_path / "new"
+    inline.pack(source, new, update=fixes("id,breed\na,husky\nc.d,pugg\n"), label_column="breed")
+    assert names(shardkit.open_dataset(new)["train"]) == {
+        "a.jpg": ["husky"],
+        "c.d.jpg": ["pugg"],
+        "b.jpg": ["pug"],
+        "b.jpeg": ["pug"],
+    }
+    with pytest.raises(UsageError, match="The id b fits several keys"):
+        shardkit.open_dataset(source)["train"].updated({"id": ["b"], "label": ["husky"]})
+
+
+def test_a_new_class_near_an_old_one_is_pointed_out(pets, caplog):
+    pets.updated({"key": ["p1.jpg"], "label": ["dogg"]})
+    assert "adds 1 class: dogg. Did you mean dog?" in caplog.text

@@ -63,7 +63,8 @@ def open_dataset_source(
     """`whole` says that the parts are all the splits of one dataset."""
     labels = ["labels"] * (given.labels != "none")  # its records lie in no folders
     unused = {*LIST_OPTIONS, "image_root", "extensions", "split_map", *labels}
-    refuse_options(given, sorted(unused - ({"encoding"} if given.update else set())), "dataset")
+    of_update = {"encoding", "label_column"} if given.update else set()
+    refuse_options(given, sorted(unused - of_update), "dataset")
     check_count(sum(part.contents.count for part in parts))
     origins = [origin for part in parts for origin in part.contents.origins]
     root = _common_root(list(dict.fromkeys(origin.store.url for origin in origins)))
@@ -135,7 +136,7 @@ class DatasetSource:
 
             sheet = read_changes(options.update, options)
             contents, found.updated, warnings = update(
-                contents, sheet, columns.named(splits, names)
+                contents, sheet, columns.named(splits, names), options.label_column
             )
             found.warnings += warnings
         if options.keep_classes:

@@ -10,6 +10,8 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +31,7 @@ from shardkit.sources.base import without_point_zero
 from shardkit.sources.columns import flags, named
 from shardkit.sources.lists import files, format_of
 from shardkit.sources.lists.cells import GAP, NO_TEXT, TEXT, Column, joined, matches, whole
-from shardkit.sources.lists.roles import role_of, squeezed
+from shardkit.sources.lists.roles import columns_named, role_of, squeezed
 from shardkit.sources.lists.sheet import Sheet
 from shardkit.storage import canonical
 from shardkit.text import counted, printable, some
@@ -79,7 +81,9 @@ def _alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [blank | row for row in rows]
 
 
-def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
+def update(
+    contents: Contents, sheet: Sheet, splits: pa.Array, label_column: str | None = None
+) -> Update:
     """Apply a sheet. `splits` names each record's split."""
     if not len(sheet):
         return Update(contents, {}, [f"{sheet.title} has no rows, so nothing is updated."])
@@ -88,10 +92,13 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
     classes, types, values = list(contents.classes), dict(contents.meta_types), {}
     sources: dict[str, str] = {}
     warnings = []
-    for title in sheet.columns:
-        if title in (key, "split", *_ROW_COUNTERS):
-            continue
-        column = _target(title, sheet, contents)
+    labels = columns_named(sheet, label_column, "label_column")
+    targets = {
+        title: "label" if title in labels else _target(title, sheet, contents)
+        for title in sheet.columns
+        if title not in (key, "split", *_ROW_COUNTERS)
+    }
+    for title, column in targets.items():
         if sources.setdefault(column, title) != title:
             raise UsageError(
                 f"{sheet.title} has both {sources[column]!r} and {title!r}, which set the same "
@@ -107,8 +114,9 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
         elif types.get(column.removeprefix(META_PREFIX)) == BYTES:
             _check_same_sizes(sheet, title, with_sizes(contents.table([column]))[0].take(numbers))
         elif not sheet.columns[title].empty:
-            if title == column.removeprefix(META_PREFIX) and title not in types:
-                warnings += _if_meant_as_labels(sheet, title, contents.classes)
+            is_new = title == column.removeprefix(META_PREFIX) and title not in types
+            if is_new and "label" not in targets.values():
+                _refuse_if_like_labels(sheet, title, contents.classes)
             values[column] = _meta(sheet, title, column.removeprefix(META_PREFIX), types)
     if not values:
         raise UsageError(f"{sheet.title} has nothing to set. Add a column `label`, or one of meta.")
@@ -123,8 +131,12 @@ def update(contents: Contents, sheet: Sheet, splits: pa.Array) -> Update:
         for name, new in zip(table.column_names, table.columns, strict=True)
     }
     if (added := classes[len(contents.classes) :]) and contents.classes:
+        close = (
+            its for name in added[:9] for its in get_close_matches(name, contents.classes, 1, 0.8)
+        )
+        hint = f" Did you mean {some(meant, 9)}?" if (meant := list(close)) else ""
         warnings.append(
-            f"{sheet.title} adds {counted(len(added), 'class', 'classes')}: {some(added, 9)}."
+            f"{sheet.title} adds {counted(len(added), 'class', 'classes')}: {some(added, 9)}.{hint}"
         )
     return Update(Updated(contents, distinct, table, classes, types), changed, warnings)
 
@@ -150,20 +162,24 @@ def _key_column(sheet: Sheet) -> str:
 
 def _records_named(sheet: Sheet, key: str, contents: Contents, splits: pa.Array) -> Numbers:
     """Return the record of each row."""
-    stored, given = contents.table(["key"])["key"], sheet.columns[key].as_text(key)
-    candidates = np.flatnonzero(flags(pc.is_in(stored, given.combine_chunks())))
-    stored = stored.take(candidates)
+    keys = contents.table(["key"])["key"]
+    given = _with_extensions(sheet.columns[key].as_text(key), keys)
+    candidates = np.flatnonzero(flags(pc.is_in(keys, given.combine_chunks())))
+    stored = keys.take(candidates)
     if "split" in sheet.columns:
         stored = joined(stored, " in the split ", splits.take(candidates))
         given = joined(given, " in the split ", pc.utf8_lower(sheet.text("split")))
     places = pc.index_in(given, stored.combine_chunks())
     if places.null_count:
         row = int(flags(places.is_null()).argmax())
-        more = f" Nor has any those of {places.null_count - 1:,} more." * (places.null_count > 1)
+        more = f" {places.null_count:,} rows name no record." * (places.null_count > 1)
         what = f"the key {given[row].as_py()}" if given[row].is_valid else "the blank key or split"
+        searched = some(pc.unique(splits).to_pylist(), 9)
+        example = f" Keys look like {keys[0]}." if len(keys) else ""
+        moving = " A column `split` says where a record is, and cannot move it."
         raise UsageError(
-            f"No record has {what}, from {sheet.place(row)}.{more} Give keys as table() shows "
-            "them. A column `split` says where a record is, and cannot move it."
+            f"No record has {what}, from {sheet.place(row)}. Only these records of {searched} are "
+            f"being updated.{more}{example}{moving * ('split' in sheet.columns)}"
         )
     twins = np.bincount(pc.index_in(stored, stored.combine_chunks()).to_numpy())[places.to_numpy()]
     if twins.max() > 1:
@@ -175,6 +191,22 @@ def _records_named(sheet: Sheet, key: str, contents: Contents, splits: pa.Array)
         )
     numbers: Numbers = candidates[places.to_numpy()]
     return numbers
+
+
+def _with_extensions(given: pa.ChunkedArray, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Let an id stand for the key that is that id and an extension, as in a list for `pack`."""
+    is_key = pc.is_in(given, keys.filter(pc.is_in(keys, given.combine_chunks())).combine_chunks())
+    if flags(is_key).all():
+        return given
+    without_extension = partial(pc.replace_substring_regex, pattern=r"\.[^./]*$", replacement="")
+    ids = given.filter(pc.invert(is_key)).combine_chunks()
+    found = pc.unique(keys.filter(pc.is_in(without_extension(keys), ids)))
+    stems = without_extension(found)
+    if len(twice := np.flatnonzero(pc.index_in(stems, stems).to_numpy() != np.arange(len(stems)))):
+        stem = stems[twice[0]]
+        either = some(found.filter(pc.equal(stems, stem)).to_pylist())
+        raise UsageError(f"The id {stem} fits several keys: {either}. Give the whole key.")
+    return pc.coalesce(found.take(pc.index_in(given, stems)).cast(given.type), given)
 
 
 def _one_each(sheet: Sheet, key: str, name: str, values: Any, owners: Numbers, count: int) -> Any:
@@ -224,16 +256,16 @@ def _target(title: str, sheet: Sheet, contents: Contents) -> str:
     return title if title in ("group", "width", "height") else META_PREFIX + name
 
 
-def _if_meant_as_labels(sheet: Sheet, title: str, classes: Sequence[str]) -> list[str]:
-    """Warn of a new meta column whose title or values suggest that it should set the labels."""
+def _refuse_if_like_labels(sheet: Sheet, title: str, classes: Sequence[str]) -> None:
+    """Stop at a new meta column whose title or values suggest that it should set the labels."""
     cells = set(sheet.sample(title))
     names = cells.issubset(classes) and not all(map(_INTEGER.fullmatch, cells))
-    if not (names or role_of(title) == "label" or "label" in title.lower()):
-        return []
-    return [
-        f"The column {title!r} of {sheet.title} is added as meta, and changes no label. If it "
-        f"should, name it `label`; if not, name it {META_PREFIX}{title}."
-    ]
+    if names or role_of(title) == "label" or "label" in title.lower():
+        raise UsageError(
+            f"The column {title!r} of {sheet.title} could hold labels or new meta. To change the "
+            f"labels, name it `label`, or give `pack` its name as --label-column. To add it as "
+            f"meta, name it {META_PREFIX}{title}."
+        )
 
 
 def _without_gaps(sheet: Sheet, title: str) -> Any:
