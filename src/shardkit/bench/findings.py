@@ -18,7 +18,7 @@ from shardkit.text import format_size
 _SHORT_TRIAL_SECONDS = 0.05
 _STILL_GAINING = 1.15
 _MUCH_WAITING = 0.2
-_WORTH_RESIZING = 1.2
+WORTH_RESIZING = 1.2
 
 
 def row_name(case: Case) -> str:
@@ -38,8 +38,14 @@ def verdict(comparisons: Sequence[Comparison]) -> str:
     setting = {"cold": "From a cold cache", "remote": "From Cloud Storage"}.get(
         cache_label(comparisons), "From a cache that could not be confirmed cold"
     )
-    races = of_work(comparisons, "decode") or of_work(comparisons, "bytes")
-    return f"{setting}, {'; '.join(map(_outcome, races))}."
+    return f"{setting}, {'; '.join(map(_outcome, headline(comparisons)))}."
+
+
+def headline(comparisons: Sequence[Comparison]) -> Sequence[Comparison]:
+    """Return the races to lead with: the frameworks', or else the nearest to those that ran."""
+    training = of_work(comparisons, "decode")
+    frameworks = [race for race in training if race.case.reader != "python"]
+    return frameworks or training or of_work(comparisons, "bytes")
 
 
 def _outcome(race: Comparison) -> str:
@@ -73,7 +79,7 @@ def notes(comparisons: Sequence[Comparison], scope: Scope, load: float) -> Itera
             "Treat the figures as warm."
         )
     if load > 1:
-        yield f"The machine was busy (a load of {load:.1f} a core). Run again when it is idle."
+        yield "The machine was busy with other work. Run again when it is idle."
     if not scope.same_storage:
         yield "The raw files and the shards are on different storage, which the gains include."
     if scope.converted_images:
@@ -121,7 +127,7 @@ def next_steps(
         yield f"Train with {won[0]}({settings.batch_size}, {arguments}){others}."
         if "split.to_tf_dataset" in won:
             yield "Give to_tf_dataset native=False, as here, to have shardkit decode."
-    if resizing and resizing.speedup >= _WORTH_RESIZING:
+    if resizing and resizing.speedup >= WORTH_RESIZING:
         saving = f" and save about {format_size(resizing.saved_bytes)}" * (resizing.saved_bytes > 0)
         yield f"To load {ratio(resizing.speedup)} as fast again{saving}: {resizing.command}"
     if any(race.winner == "inconclusive" for race in comparisons):

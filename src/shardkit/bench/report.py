@@ -14,8 +14,8 @@ from typing import Any
 from shardkit.bench import tables
 from shardkit.bench.accelerators import PREFETCHED_BATCHES
 from shardkit.bench.cases import BATCH_SIZE
-from shardkit.bench.findings import row_name
-from shardkit.bench.results import FORMAT, Benchmark, Comparison, of_work
+from shardkit.bench.findings import WORTH_RESIZING, headline, row_name
+from shardkit.bench.results import FORMAT, Benchmark, Comparison
 from shardkit.errors import StorageError, UsageError
 from shardkit.pages import render
 from shardkit.pages.numbers import duration, number, ratio
@@ -100,16 +100,16 @@ def _html(result: Benchmark) -> str:
 def _bars(result: Benchmark) -> list[dict[str, Any]]:
     """The opening picture: a group of bars for each training race, all on one scale."""
     groups = []
-    for race in of_work(result.comparisons, "decode") or result.comparisons[:1]:
+    for race in headline(result.comparisons):
         doubt = f" ({race.winner})" if race.winner in ("even", "inconclusive") else ""
         bars = [
             ("raw", f"Today: {race.raw.pipeline} on raw files", race.raw.images_per_second, ""),
             ("shards", "With shards", race.shards.images_per_second, ratio(race.speedup) + doubt),
         ]
         groups.append({"name": row_name(race.case), "bars": bars})
-    if resizing := result.resizing:
+    if (resizing := result.resizing) and resizing.speedup >= WORTH_RESIZING:
         name = f"With shards resized to {resizing.shorter_side} pixels"
-        gain = f"{ratio(resizing.speedup)} more"
+        gain = f"{ratio(resizing.speedup)} the unresized"
         bar = "resized", name, resizing.images_per_second, gain
         groups.append({"name": "One step further", "bars": [bar]})
     return groups
@@ -128,7 +128,10 @@ def _sweep(race: Comparison) -> str:
 
 
 def _projection(result: Benchmark) -> str:
-    pace = "takes what raw files give on average, so any idle time there comes from uneven waits"
+    pace = (
+        "takes what raw files give on average, so 0% there means even waits, and not that raw "
+        "files keep up with your accelerators (--consume sets their pace)"
+    )
     if result.settings.consume:
         pace = f"takes {number(result.settings.consume)} images a second"
     return (

@@ -47,7 +47,7 @@ def summary(result: Benchmark) -> Table:
                 f"over these shards{smaller * (resizing.saved_share > 0)}",
             ]
         )
-    header = ["images a second", "raw files", "shards", "gain", "which is"]
+    header = ["images a second", "raw files", "shards", "gain", "meaning"]
     return Table("The races", header, rows, 1)
 
 
