@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -74,6 +75,19 @@ def test_kaggle_ids_find_their_images_and_keep_their_numbers(cook, tmp_path):
     packed = {record.key: record.label for split in ("train", "val") for record in data[split]}
     assert packed == {f"{key}.png": label for key, label in labels.items()}
     assert 0 < len(data["val"]) < len(data["train"])
+
+
+def test_a_kaggle_zip_is_packed_without_unpacking(cook, tmp_path):
+    breeds = {f"{n * 7919:08x}a": ("pug", "collie")[n % 2] for n in range(40)}
+    rows = "\n".join(["id,breed", *(f"{key},{breed}" for key, breed in breeds.items())])
+    write_tree(tmp_path / "loose", [*(f"train/{key}.jpg" for key in breeds), "test/new.jpg"])
+    write_tree(tmp_path / "loose", {"labels.csv": rows.encode()})
+    shutil.make_archive(tmp_path / "dogs", "zip", tmp_path / "loose")
+    cook("A whole Kaggle zip", [], {})
+    packed = class_names(tmp_path / "shards", "train") | class_names(tmp_path / "shards", "val")
+    assert packed == {f"{key}.jpg": breed for key, breed in breeds.items()}
+    test = shardkit.open_dataset(tmp_path / "shards")["test"]
+    assert [(record.key, record.label) for record in test] == [("new.jpg", None)]
 
 
 def test_food101_is_split_by_its_lists_and_labelled_by_its_folders(cook, tmp_path):
