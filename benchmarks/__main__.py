@@ -17,14 +17,14 @@ from benchmarks import arguments, measure, sets
 
 MODULES = (
     *("pack", "read", "tf_reading", "scale", "harness", "loader", "decode", "views"),
-    *("upkeep", "coco", "cloud", "stalls", "gpu"),
+    *("upkeep", "archives", "coco", "cloud", "stalls", "gpu"),
 )
 
 
 def _invocations(module: str, given: Namespace) -> list[list[str]]:
     if module in ("pack", "read", "tf_reading", "scale"):
         return [["--rounds", str(given.rounds), "--sets", *given.sets]]
-    if module in ("decode", "coco", "stalls"):
+    if module in ("decode", "archives", "coco", "stalls"):
         return [["--rounds", str(given.rounds)]]
     if module == "loader":
         return [[str(sets.packed(name))] for name in given.sets]

@@ -1,4 +1,4 @@
-"""Archives and files of records, written by the standard library, Arrow and protocol buffers."""
+"""Archives and files of records, written by the standard library, by Arrow, or here."""
 
 import gzip
 import io

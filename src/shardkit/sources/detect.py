@@ -20,7 +20,7 @@ from shardkit.sources import extensions, folder
 from shardkit.sources.base import DATASET_OPTIONS, Source, refuse_options
 from shardkit.sources.containers import opening
 from shardkit.sources.containers.members import SCHEMA
-from shardkit.sources.containers.names import format_of, inside_archive
+from shardkit.sources.containers.names import format_of, list_files
 from shardkit.sources.containers.spool import Spool
 from shardkit.sources.lists import is_list_name
 from shardkit.storage import Access, open_store
@@ -44,13 +44,7 @@ def _recognise_lists(sources: Sequence[str], options: PackOptions, _: PackOption
         return None
     from shardkit.sources.lists import ListSource  # a pack of a folder need not load the readers
 
-    found = (
-        [s]
-        if inside_archive(s, options.access)
-        else folder.matching_files(s, options.access, "list")
-        for s in sources
-    )
-    return ListSource([file for files in found for file in files], options)
+    return ListSource(list_files(sources, options.access), options)
 
 
 # The first to answer wins. A folder may have any name, and a glob may match any files.

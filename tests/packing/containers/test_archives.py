@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardkit
-from shardkit.sources.containers import streams
+from shardkit.sources.containers import fetching, streams
 from tests.support import inline
 from tests.support.containers import archived, tarred, zipped
 from tests.support.sources import class_names, flip_bit, jpeg, snapshot, write_tree
@@ -58,6 +58,13 @@ def of_tars(mode):
     return tarred(tars | rest, mode)
 
 
+def in_pieces(data):
+    """As bgzip and pigz may write it, and with the zeros that a tape adds."""
+    return b"".join(
+        gzip.compress(data[at : at + 5000]) for at in range(0, len(data), 5000)
+    ) + bytes(99)
+
+
 def prefixed(prefix, files=FILES):
     return {prefix + name: data for name, data in files.items()}
 
@@ -80,6 +87,7 @@ WAYS = {
     "GNU": ("a.tar", lambda _: {"a.tar": tarred(FILES, format=tarfile.GNU_FORMAT)}),
     "joined by cat": ("a.tar", lambda _: {"a.tar": b"".join(halves("{}.tar").values())}),
     "gzip": ("a.tgz", lambda _: {"a.tgz": tarred(FILES, "w:gz")}),
+    "gzip in pieces": ("a.tgz", lambda _: {"a.tgz": in_pieces(tarred(FILES))}),
     "bzip2": ("a.tar.bz2", lambda _: {"a.tar.bz2": tarred(FILES, "w:bz2")}),
     "xz": ("a.tar.xz", lambda _: {"a.tar.xz": tarred(FILES, "w:xz", preset=0)}),
     "tar of tars": ("a.tar", lambda _: {"a.tar": of_tars("w")}),
@@ -127,6 +135,15 @@ def test_a_new_archive_appends_only_its_new_images(name, source, dest, tmp_path)
     write_tree(source, {name: archived(name, more | {"cat/0.jpg": jpeg(2)})})
     with pytest.raises(shardkit.ShardkitError, match=r"stand for another file"):
         inline.pack(source / name, dest, append=True)
+
+
+def test_an_archive_outside_the_page_cache_gives_the_same_bytes(
+    source, dest, of_folder, monkeypatch
+):
+    monkeypatch.setattr(fetching, "is_known_cached", lambda *_: False)
+    write_tree(source, {"a.zip": zipped(FILES)})
+    inline.pack(source / "a.zip", dest, **OPTIONS)
+    assert stored(dest) == of_folder[1]
 
 
 def test_a_folder_s_dataset_knows_its_images_in_an_archive(source, dest):

@@ -135,6 +135,7 @@ def test_rows_resume_only_if_they_are_the_same(dest, shards):
     ("row", "message"),
     [
         ({"key": "a", "image": "a.jpg"}, "A row has no bytes under 'image'"),
+        ({"key": "a" * 16_385, "image": b"x"}, "is longer than 16,384 bytes"),
         ({"key": " ", "image": b"x"}, "'key' is blank"),
         ({"key": "cat/0.jpg", "image": b"x"}, "different images have the key cat/0.jpg"),
         ({"key": "a", "image": b"x", "mask": b"y"}, "The record a: a value of type bytes"),

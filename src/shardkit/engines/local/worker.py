@@ -114,6 +114,10 @@ def serve(descriptor: str, parent: str, preload: str) -> None:
             if _unreported:
                 tick(0, pause=0)
             _parent.send(reply)
+            # It may be a whole archive's listing, and this process may now be idle for long.
+            del reply
+            if arrow := sys.modules.get("pyarrow"):
+                arrow.default_memory_pool().release_unused()
     except (EOFError, OSError):
         os._exit(0)
 

@@ -27,8 +27,7 @@ from shardkit.options import PackOptions
 from shardkit.sources.annotations import coco_columns, coco_file
 from shardkit.sources.annotations.coco_file import CocoFile, Image
 from shardkit.sources.base import SPLIT_FOLDERS, Inventory, refuse_options
-from shardkit.sources.containers.names import inside_archive
-from shardkit.sources.folder import matching_files
+from shardkit.sources.containers.names import list_files
 from shardkit.sources.folder_layout import split_in
 from shardkit.sources.lists import TableSource, files
 from shardkit.storage import is_remote, open_store, relative_to
@@ -50,13 +49,7 @@ def recognise(
     sources: Sequence[str], options: PackOptions, given: PackOptions
 ) -> CocoSource | None:
     """Take JSON files if the first is COCO. Any other JSON is a list."""
-    found = (
-        [its]
-        if inside_archive(its, options.access)
-        else matching_files(its, options.access, "list")
-        for its in sources
-    )
-    locations = sorted({file for files in found for file in files})
+    locations = sorted(set(list_files(sources, options.access)))
     home = _common_folder(locations)
     named = {(home and relative_to(file, home)) or file: file for file in locations}
     if not (loaded := _load(named, options)):

@@ -139,7 +139,7 @@ class ArchiveSource:
         found = folder.inventory([as_folder(members)], known_meta)
         rows = rows_of(found.table)
         if len(rows):
-            self._name_splits(found, members["file"].take(rows))
+            self._name_splits(found, members["file"], rows)
             if samples:
                 samples.describe(found, rows, files, known_meta)
         found.table = with_places(found.table, members, rows)
@@ -169,14 +169,14 @@ class ArchiveSource:
             members = replaced(members, "name", _under(pa.scalar(self._above, _TEXT), members))
         return members, wrapper
 
-    def _name_splits(self, found: Inventory, file: Any) -> None:
+    def _name_splits(self, found: Inventory, file: Any, rows: Any) -> None:
         """Where no folder names a split, archives such as `val-0007.tar` in a glob do."""
         containers, options = self.containers, self.options
         are_classes = options.archive_folders and "label" in found.roles
         if self._alone or are_classes or "split" in found.roles or options.split_name:
             return
         if splits := names.splits_named(containers.names(), ""):
-            split = pa.array(splits).dictionary_encode().take(file)
+            split = pa.array(splits).dictionary_encode().take(file.take(rows))
             found.table = columns.with_column(found.table, "split", split)
             found.roles["split"] = "the names of the archives"
 
@@ -216,7 +216,7 @@ class ImagesInArchives:
 
 def _wrapper(files: Any, options: PackOptions) -> str:
     """Return `photos` for photos/cat/1.jpg and photos/dog/2.jpg, but no class and no split."""
-    images = files.filter(names.is_image(files, options))
+    images = files if (are := names.is_image(files, options)).all() else files.filter(are)
     if not len(images):
         return ""
     shared = names.shared_steps(pc.min_max(images).as_py().values())

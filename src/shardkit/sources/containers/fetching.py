@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
@@ -23,6 +23,8 @@ from shardkit.sources.containers.members import Member, Reading, content_version
 from shardkit.sources.containers.names import Inside
 from shardkit.sources.containers.spool import Spool
 from shardkit.storage import WORK, Access, Store, Unavailable, escape_name, is_remote, open_store
+from shardkit.storage.local.files import OpenFile
+from shardkit.storage.local.ranges import is_known_cached
 from shardkit.storage.store import Range
 from shardkit.storage.threads import map_ahead
 from shardkit.text import format_size, some
@@ -31,6 +33,7 @@ MAX_LIST_BYTES = 2 * 10**9  # of a list inside an archive
 
 _READ_AHEAD = 16 << 20
 _REQUESTS = 64
+_PROBES = 32
 _GONE = Unavailable("missing", "no container holds it")
 
 
@@ -110,6 +113,10 @@ def _fetch(access: Access, rows: pa.Table) -> Iterator[bytes | Unavailable]:
 
 
 def _read(store: Store, ranges: list[Range]) -> Generator[bytes]:
+    if not store.remote and _are_cached(store, ranges):
+        # Threads that read ahead would then cost a thumbnail five times what its read does.
+        reader = lru_cache(maxsize=32)(store.range_reader)
+        return (reader(name)(start, length) for name, start, length in ranges)
     if not store.remote:
         return store.read_ranges(ranges, ahead=_READ_AHEAD)
     # Each image is a request, so many more must be in flight than for the blocks of a shard.
@@ -120,6 +127,14 @@ def _read(store: Store, ranges: list[Range]) -> Generator[bytes]:
         budget=4 * _READ_AHEAD,
         cost=lambda one: max(one[2], _READ_AHEAD // _REQUESTS),
     )
+
+
+def _are_cached(store: Store, ranges: list[Range]) -> bool:
+    """Judge by a few of the ranges, which lie all over their files."""
+    few = ranges[:: len(ranges) // _PROBES + 1]
+    with suppress(StorageError):  # which the read meets again, in its turn
+        return all(is_known_cached(OpenFile(store.locate(name), None), at) for name, at, _ in few)
+    return False
 
 
 def _home(location: str) -> tuple[str, str]:

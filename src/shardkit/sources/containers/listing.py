@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ from shardkit.storage.threads import bundles, map_ahead
 from shardkit.text import format_size
 
 _BATCH_MEMBERS = 16_384
+_CHUNK = 16_384
 _MAX_LINK_STEPS = 8
 
 
@@ -110,12 +111,19 @@ class Containers:
         return [range(start, len(self.files), groups) for start in range(groups)]
 
     def list_part(self, part: Iterable[int]) -> pa.Table:
+        """Leave out the columns that have only nulls, which would take room on their way."""
         tables = ((number, self._listing(number)) for number in part)
-        return pa.concat_tables(replaced(t, "file", pa.repeat(n, len(t))) for n, t in tables)
+        table = pa.concat_tables(
+            replaced(t, "file", _repeated(n, pa.int32(), len(t))) for n, t in tables
+        )
+        pa.default_memory_pool().release_unused()
+        return table.select(
+            [n for n in SCHEMA.names if n == "name" or table[n].null_count < len(table)]
+        )
 
     def listing(self) -> pa.Table:
         """List all files in this process."""
-        return self.list_part(range(len(self.files)))
+        return self.joined([self.list_part(range(len(self.files)))])
 
     def _listing(self, number: int) -> pa.Table:
         """List one file. After a kill, one that was read to its end is not read again."""
@@ -137,7 +145,7 @@ class Containers:
 
     def joined(self, listings: Iterable[pa.Table]) -> pa.Table:
         """Return one listing in the order of the files, whichever part came first."""
-        table = pa.concat_tables([SCHEMA.empty_table(), *(t.cast(SCHEMA) for t in listings)])
+        table = pa.concat_tables([SCHEMA.empty_table(), *map(_completed, listings)])
         files = table["file"].to_numpy()
         edges = [0, *(np.flatnonzero(np.diff(files)) + 1).tolist(), len(files)]
         runs = sorted(zip(files[edges[:-1]] if len(files) else [0], edges, edges[1:], strict=False))
@@ -199,9 +207,30 @@ def _batch_listing(
 
 
 def _table(values: dict[str, Any]) -> pa.Table:
-    count = len(values["name"])
-    arrays = [values.get(field.name, pa.nulls(count, field.type)) for field in SCHEMA]
+    given = pa.table(values, schema=pa.schema(map(SCHEMA.field, values)))
+    return _completed(
+        given.select([n for n in values if given[n].null_count < len(given) or n == "name"])
+    )
+
+
+def _completed(table: pa.Table) -> pa.Table:
+    """Add the columns that a listing lacks."""
+    arrays = [
+        table[name] if name in table.column_names else _repeated(None, kind, len(table))
+        for name, kind in zip(SCHEMA.names, SCHEMA.types, strict=True)
+    ]
     return pa.table(arrays, schema=SCHEMA)
+
+
+def _repeated(value: int | None, kind: pa.DataType, count: int) -> pa.ChunkedArray:
+    """Return a column of one value, whose chunks all share one piece of memory."""
+    chunk = _nulls(kind) if value is None else pa.repeat(pa.scalar(value, kind), min(count, _CHUNK))
+    return pa.chunked_array([chunk[: count - at] for at in range(0, count, _CHUNK)], kind)
+
+
+@cache
+def _nulls(kind: pa.DataType) -> pa.Array:
+    return pa.nulls(_CHUNK, kind)
 
 
 def _serialized(table: pa.Table) -> bytes:

@@ -20,14 +20,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
+from shardkit.errors import UsageError
 from shardkit.images import DEFAULT_MAX_BYTES
 from shardkit.options import PackOptions
 from shardkit.sources import columns
 from shardkit.storage import Access, listing
 
 LINK = "a link"  # the problem of a member until the listing has found what it points to
+
+MAX_KEY_BYTES = 16_384
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 PLACE = ("holder", "start", "span", "field")
@@ -76,6 +80,12 @@ def replaced(table: pa.Table, name: str, values: Any) -> pa.Table:
 
 def as_folder(members: pa.Table) -> pa.Table:
     """Return a folder's listing whose versions count the rows from 1, for `rows_of`."""
+    long = members["name"].filter(pc.greater(pc.binary_length(members["name"]), MAX_KEY_BYTES))
+    if len(long):  # no file system has one, and an index has no room for it
+        raise UsageError(
+            f"The name {long[0].as_py()[:80]!r}... is longer than {MAX_KEY_BYTES:,} bytes, the "
+            "limit for a key. Give that file or record a shorter one."
+        )
     numbers = pa.array(np.arange(1, len(members) + 1))
     return replaced(members, "version", numbers).select(listing.SCHEMA.names)
 
@@ -88,11 +98,18 @@ def rows_of(images: pa.Table) -> pa.Array:
 
 def with_places(images: pa.Table, members: pa.Table, rows: Any) -> pa.Table:
     """Say where the bytes of images are. `rows` are theirs in `members`, or null."""
-    images = columns.with_column(images, "version", members["version"].take(rows).fill_null(0))
+    is_all = len(rows) == len(members) and not rows.null_count
+    is_all = is_all and bool((np.diff(rows.to_numpy()) > 0).all())  # which saves a copy
+
+    def taken(name: str) -> Any:
+        return members[name] if is_all else members[name].take(rows)
+
+    images = columns.with_column(images, "version", taken("version").fill_null(0))
     for name in PLACE:
         # Columns of nulls would cost the planner as much memory as full ones.
         if name in ("holder", "start") or members[name].null_count < len(members):
-            images = images.append_column(name, members[name].take(rows))
+            images = images.append_column(name, taken(name))
+    pa.default_memory_pool().release_unused()
     return images
 
 

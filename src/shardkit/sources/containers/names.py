@@ -15,7 +15,7 @@ from shardkit.errors import UsageError
 from shardkit.options import PackOptions
 from shardkit.sources import columns, extensions
 from shardkit.sources.base import USUAL_SPLITS
-from shardkit.sources.folder import is_file, is_glob
+from shardkit.sources.folder import is_file, is_glob, matching_files
 from shardkit.storage import Access, open_store
 from shardkit.text import some
 
@@ -72,6 +72,15 @@ def inside_archive(location: str, access: Access) -> Inside | None:
     return None
 
 
+def list_files(sources: Iterable[str], access: Access) -> list[str]:
+    """Return the lists that these paths and globs name. A path may lead into an archive."""
+    found = (
+        [source] if inside_archive(source, access) else matching_files(source, access, "list")
+        for source in sources
+    )
+    return [file for files in found for file in files]
+
+
 def holds_images(location: str, access: Access) -> bool:
     """Tell whether a location names containers, or a folder in an archive."""
     is_there = format_of(location) and (is_glob(location) or is_file(location, access))
@@ -92,6 +101,7 @@ def shared_steps(files: Iterable[str]) -> list[str]:
 
 def tidy(name: str) -> str:
     """Return a member's name without `.`, `..` and slashes at the front, so it stays a key."""
+    name = name.removeprefix("./")
     if name.startswith((".", "/")) or "/." in name or "//" in name:
         return posixpath.normpath("/" + name.lstrip("/"))[1:]
     return name

@@ -33,7 +33,7 @@ def members(location: str, reading: Reading) -> Iterator[Member]:
         for batch in file.iter_batches(_BATCH_ROWS, columns=[image, *others], use_threads=False):
             images, fields = batch[image], batch.select(others)
             if pa.types.is_struct(images.type):
-                if images.type.get_field_index("path") >= 0:
+                if images.type.get_field_index("path") >= 0 and FILE_NAME not in others:
                     fields = fields.append_column(FILE_NAME, pc.struct_field(images, "path"))
                 images = pc.struct_field(images, "bytes")
             rows = fields.to_pylist() or [{}] * len(batch)

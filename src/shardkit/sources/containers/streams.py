@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import bz2
-import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 from shardkit.errors import ShardkitError
 from shardkit.format import frames
 from shardkit.storage import Access, open_file
+from shardkit.storage.threads import run_ahead
 from shardkit.text import format_size
 
 MAX_INFLATION = 200  # times a compressed file's size, beyond the first FREE_BYTES
 FREE_BYTES = 10**9
 
 _BLOCK_BYTES = 1 << 20
-_OPENERS: dict[bytes, Any] = {
-    b"\x1f\x8b\x08": gzip.open,
-    b"\xfd7zXZ": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
+_INFLATED_BYTES = 16 << 20
 
 
 def damaged(location: str, fault: str) -> ShardkitError:
@@ -41,7 +38,7 @@ def open_container(location: str, access: Access) -> BinaryIO:
 
 def is_compressed(head: bytes) -> bool:
     # The length of a first TFRecord may look like the signature of gzip.
-    return head.startswith(tuple(_OPENERS)) and not starts_frame(head)
+    return head.startswith(tuple(_INFLATERS)) and not starts_frame(head)
 
 
 def starts_frame(head: bytes) -> bool:
@@ -51,49 +48,88 @@ def starts_frame(head: bytes) -> bool:
 class Window(io.RawIOBase):
     """The next `size` bytes of a stream, or all of it."""
 
-    def __init__(self, stream: Any, size: int = 1 << 63) -> None:
+    def __init__(self, stream: Any, size: int = 1 << 62) -> None:
         self._stream, self._size, self.position = stream, size, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(min(len(buffer), self._size - self.position))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
+        count: int = self._stream.readinto(memoryview(buffer)[: self._size - self.position])
+        self.position += count
+        return count
 
     def buffered(self) -> io.BufferedReader[Any]:
         return io.BufferedReader(self, _BLOCK_BYTES)
 
 
-class _Inflated(Window):
-    """Stops a small file that would inflate until the disk is full."""
+class _Blocks(io.RawIOBase):
+    """A stream of blocks, none of them empty."""
 
-    def __init__(self, stream: Any, source: Window, location: str) -> None:
-        super().__init__(stream)
-        self._source, self._location = source, location
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
 
     def readinto(self, buffer: Any) -> int:
-        if self.position > FREE_BYTES + MAX_INFLATION * self._source.position:
-            raise ShardkitError(
-                f"The first {format_size(self._source.position)} of {self._location} inflate to "
-                f"{format_size(self.position)}, and the limit is {format_size(FREE_BYTES)} plus "
-                f"{MAX_INFLATION} times the compressed size. If the file is sound, decompress it "
-                "and give the result."
-            )
-        return super().readinto(buffer)
+        rest = self._rest or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
 
 
 @contextmanager
 def inflated(stream: io.BufferedReader[Any], location: str) -> Iterator[io.BufferedReader[Any]]:
     """Yield the content of a stream that `is_compressed`. Its checksum is checked at the end."""
-    head, source = stream.peek(16), Window(stream)
-    opener = next(opener for magic, opener in _OPENERS.items() if head.startswith(magic))
+    # A thread inflates while this one reads the members.
+    with closing(run_ahead(_checked_blocks(stream, location))) as blocks:
+        yield io.BufferedReader(_Blocks(blocks), _BLOCK_BYTES)
+
+
+def _checked_blocks(stream: io.BufferedReader[Any], location: str) -> Generator[bytes]:
+    """Stops a small file that would inflate until the disk is full."""
+    head, source, size = stream.peek(16), Window(stream), 0
+    inflate = next(inflate for magic, inflate in _INFLATERS.items() if head.startswith(magic))
     try:
-        with opener(source) as content:
-            yield _Inflated(content, source, location).buffered()
+        for block in inflate(source):
+            if (size := size + len(block)) > FREE_BYTES + MAX_INFLATION * source.position:
+                raise ShardkitError(
+                    f"The first {format_size(source.position)} of {location} inflate to "
+                    f"{format_size(size)}, and the limit is {format_size(FREE_BYTES)} plus "
+                    f"{MAX_INFLATION} times the compressed size. If the file is sound, decompress "
+                    "it and give the result."
+                )
+            yield block
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the disk failed, and not the decompression
             raise
         raise damaged(location, str(error).rstrip(".")) from None
+
+
+def _gunzipped(source: Any) -> Iterator[bytes]:
+    """`gzip` works 8 KB at a time, and would wait for the interpreter's lock after each."""
+    data = b""
+    # Streams may follow each other, and zeros may follow the last.
+    while data or (data := source.read(_BLOCK_BYTES)):
+        if not (data := data.lstrip(b"\0")):
+            continue
+        stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
+        while not stream.eof:
+            data = data or source.read(_INFLATED_BYTES // 4)
+            if block := stream.decompress(data, _INFLATED_BYTES):
+                yield block
+            elif not data and not stream.eof:
+                raise EOFError("it ends in the middle of its compressed data")
+            data = stream.unused_data if stream.eof else stream.unconsumed_tail
+
+
+def _blocks_of(opener: Any, source: Any) -> Iterator[bytes]:
+    return iter(partial(opener(source).read, _BLOCK_BYTES), b"")
+
+
+_INFLATERS: dict[bytes, Callable[[Any], Iterator[bytes]]] = {
+    b"\x1f\x8b\x08": _gunzipped,
+    b"\xfd7zXZ": partial(_blocks_of, lzma.open),
+    **{b"BZh%d1AY&SY" % level: partial(_blocks_of, bz2.open) for level in range(1, 10)},
+}

@@ -30,11 +30,12 @@ MAX_TEXT_BYTES = 1 << 20  # of a side file or an extended header
 MAX_DEPTH = 3  # of tars in tars
 
 _BLOCK = 512
+_SPACES = 8 * ord(" ")
 _ZEROS = bytes(_BLOCK)
 _FILES, _HARD_LINK, _SYMBOLIC_LINK, _FOLDERS = b"0\x007", ord("1"), ord("2"), b"5DV"
 _EXTENSIONS = b"xXgLK"  # headers that describe the next one
 _INNER_TAR = re.compile(rf"(?:.*/)?[^./][^/]*?({names.TAR_ENDING})", re.IGNORECASE | re.DOTALL)
-_TAR_EXTENSIONS = (".tar", ".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz")
+_TAR_EXTENSIONS = {".tar", ".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz"}
 
 
 def members(location: str, reading: Reading) -> Iterator[Member]:
@@ -55,7 +56,7 @@ def _of_stream(
         with inflated(stream, location) as content:
             yield from _of_stream(content, location, reading, folder, None, depth)
         return
-    read, position, ended = stream.read, 0, False
+    read, most_bytes, position, ended = stream.read, reading.max_bytes, 0, False
     extended: dict[bytes, bytes] = {}
     while header := read(_BLOCK):
         position += _BLOCK
@@ -70,12 +71,13 @@ def _of_stream(
         except ValueError:
             fault = f"there is no sound header at byte {position - _BLOCK:,}"
             raise damaged(location, fault) from None
-        raw = extended.get(b"path") or _name(header)
-        name = folder + names.tidy(_text(raw, reading))
-        start, unread = None if offset is None else offset + position, size
+        raw = (extended and extended.get(b"path")) or _name(header)
+        name = folder + names.tidy(_text(raw, reading) if reading.encoding else escape_name(raw))
+        start, unread = None if offset is None else offset + position, size + -size % _BLOCK
+        position += unread
         extension = name[name.rfind(".") :].lower()
-        if kind not in _FILES or b"GNU.sparse" in extended or raw.endswith(b"/"):
-            if kind not in _FOLDERS and not raw.endswith(b"/"):
+        if kind not in _FILES or b"GNU.sparse" in extended or raw[-1:] == b"/":
+            if kind not in _FOLDERS and raw[-1:] != b"/":
                 yield _no_file(kind, name, folder, _link_of(header, extended, reading))
         elif extension in _TAR_EXTENSIONS and (inner := _INNER_TAR.fullmatch(name)):
             if depth == MAX_DEPTH:
@@ -87,13 +89,13 @@ def _of_stream(
             where = f"{name.removeprefix(folder)} in {location}"
             yield from _of_stream(window.buffered(), where, reading, below, start, depth + 1)
             unread -= window.position
-        else:
-            is_side = extension in SIDE_FILES and size <= MAX_TEXT_BYTES
-            data = read(size) if is_side or size <= reading.max_bytes else None
-            unread -= len(data or b"")
+        elif (is_side := extension in SIDE_FILES and size <= MAX_TEXT_BYTES) or size <= most_bytes:
+            unread -= len(data := read(size)) + len(read(-size % _BLOCK))
             yield Member(name, size, data, start, data if is_side else None)
-        _skip(read, unread + -size % _BLOCK, location, name)
-        position += size + -size % _BLOCK
+        else:
+            yield Member(name, size, None, start)
+        if unread:
+            _skip(read, unread, location, name)
         if extended:
             extended = {}
     if not ended:
@@ -103,7 +105,7 @@ def _of_stream(
 def _kind_and_size(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, int]:
     """Raises ValueError unless the header matches its checksum."""
     # The checksum is the sum of the bytes, with spaces for its own. Adler-32 sums them fastest.
-    total = zlib.adler32(header[156:], zlib.adler32(header[:148], 8 * ord(" "))) & 0xFFFF
+    total = zlib.adler32(header[156:], zlib.adler32(header[:148], _SPACES)) & 0xFFFF
     if len(header) < _BLOCK or total != int(header[148:156].strip(b" \0"), 8) % 65521:
         raise ValueError
     kind, field = header[156], header[124:136]
