@@ -123,7 +123,7 @@ def inventory_of(
     if others.lists and not options.labels and label.null_count == len(label):
         warnings.append(
             f"The images have no labels. If {some(others.lists)} holds them, give it, or a "
-            "quoted glob of such lists, as SOURCE."
+            "quoted glob of such lists, as SOURCE. One in an archive is named as data.zip/list.csv."
         )
     return Inventory(table, dict(sorted((+others.counts).items())), warnings=warnings, roles=roles)
 
