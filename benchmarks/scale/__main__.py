@@ -2,7 +2,7 @@
 
 python -m benchmarks.scale [--rounds 3] [--only plan10 shards help] [--skip plan73]
 
-Counts shrink with sets that were made with --scale. The parts that plan, and the audit in lookup,
+Counts shrink with sets that were made with --scale. The parts that plan, and the audits,
 run once whatever --rounds says. The files for classes and flat take 9 GB, and are kept. plan needs
 100 bytes of disk for each of its --names.
 """
@@ -22,6 +22,7 @@ PARTS = {
     "memory": one_pack.memory,
     "shards": many_shards.report,
     "shards100k": many_shards.simulated,
+    "audit": many_shards.audit,
     "plan10": partial(planning.report, 10_000_000),
     "plan73": partial(planning.report, 73_000_000),
     "plan": partial(planning.report, None),

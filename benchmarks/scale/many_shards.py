@@ -37,11 +37,7 @@ def report(given: Namespace) -> None:
     }
     title = f"A dataset of {count:,} shards"
     runs = measure.alternate(title, entered, given.rounds)
-    tables.heading(title, "work", *tables.COST)
-    for work, its in runs.items():
-        tables.row(work, *tables.cost(its))
-
-    tables.heading(f"{title}: the targets", *tables.TARGET)
+    _costs_then_targets(title, runs)
     for work, its in runs.items():
         if work == opening:
             tables.at_most(work, measure.median(its), 0.2, " s")
@@ -49,6 +45,13 @@ def report(given: Namespace) -> None:
             tables.at_most(
                 f"indexes held after {work}", its[0].result["cached"] / 1e6, bound / 1e6, " MB"
             )
+
+
+def _costs_then_targets(title: str, runs: dict[str, list[measure.Run]]) -> None:
+    tables.heading(title, "work", *tables.COST)
+    for work, its in runs.items():
+        tables.row(work, *tables.cost(its))
+    tables.heading(f"{title}: the targets", *tables.TARGET)
 
 
 def simulated(given: Namespace) -> None:
@@ -64,12 +67,18 @@ def simulated(given: Namespace) -> None:
         }
         title = f"{count * records:,} records in {count:,} shards (simulated)"
         runs = measure.alternate(title, entered, given.rounds)
-    tables.heading(title, "work", *tables.COST)
-    for work, its in runs.items():
-        tables.row(work, *tables.cost(its))
-    tables.heading(f"{title}: the targets", *tables.TARGET)
+    _costs_then_targets(title, runs)
     for work, its in runs.items():
         tables.at_most(work, measure.median(its), 2, " s")
+
+
+def audit(given: Namespace) -> None:
+    """The worst case for memory: all shards are one, so every record has many copies."""
+    tables.heading("`audit` of copies of one shard (simulated)", "records", *tables.COST)
+    for count in (400, 1_600):
+        with measure.scratch() as folder:
+            run = measure.call("scale.many_files", "audit", _linked(folder, count, 10_000))
+        tables.row(f"{count * 10_000:,}", *tables.cost([run]))
 
 
 def _linked(folder: Path, count: int, records: int) -> Path:
