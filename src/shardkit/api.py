@@ -48,6 +48,11 @@ def pack(
     job = Job.of(source, dest, options)
     if runner is None and (beam_args or not wait):
         raise UsageError(f"{beam_args[0] if beam_args else '--no-wait'} needs --runner.")
+    if runner is not None and not job.options.dry_run:  # with no request, not even to clear up
+        from shardkit.engines.beam import dataflow, flags
+
+        if dataflow.is_dataflow(flags.runner_named(runner)):
+            dataflow.refuse_local_paths(job)
     try:
         summary = _run(job, runner, beam_args, wait=wait, progress=progress)
     except ShardkitError as error:
