@@ -143,6 +143,8 @@ def no_images(sources: Sequence[str], kind: str, ignored: Mapping[str, int]) -> 
     known = ", ".join(extensions.USUAL + extensions.RARE)
     usual = f" Images are known by the extensions {known}; --extensions names more."
     advice = _advice_on(list(ignored)) or usual
+    if kind == "archive" and any(map(format_of, ignored)):
+        advice = " Such files are not read inside an archive: unpack it, and give those."
     return ShardkitError(f"{message}, only other files: {commonest(ignored)}.{advice}")
 
 

@@ -346,3 +346,24 @@ def test_names_in_another_encoding_are_kept_or_decoded(source, dest, tmp_path):
     write_tree(source, {"a.tar": tarred(files, format=tarfile.GNU_FORMAT, encoding="shift_jis")})
     assert inline.pack(source / "a.tar", tmp_path / "escaped").packed == 2
     assert inline.pack(source / "a.tar", dest, encoding="shift_jis").classes == ["犬", "猫"]
+
+
+def test_a_tar_whose_download_left_the_rest_as_zeros_is_refused(source, dest):
+    data = tarred(PETS)
+    write_tree(source, {"a.tar": data[: data.index(b"owl/8.jpg")] + bytes(5 << 20)})
+    with pytest.raises(shardkit.ShardkitError, match=r"gap of zeros"):
+        inline.pack(source / "a.tar", dest)
+
+
+def test_a_dead_link_in_a_zip_does_not_make_side_files_of_its_texts(source, dest):
+    link = zipfile.ZipInfo("latest")
+    link.external_attr = 0o120777 << 16
+    notes = {name.replace(".jpg", ".txt"): b"a note" for name in PETS}
+    write_tree(source, {"a.zip": zipped(PETS | notes | {link: "gone"})})
+    assert inline.pack(source / "a.zip", dest).packed == len(PETS)
+
+
+def test_a_zip_of_zips_says_to_unpack_the_outer_one(source, dest):
+    write_tree(source, {"a.zip": zipped({"train.zip": zipped(PETS)})})
+    with pytest.raises(shardkit.ShardkitError, match=r"not read inside an archive"):
+        inline.pack(source / "a.zip", dest)

@@ -191,3 +191,26 @@ def test_tfrecords_that_are_cut_damaged_or_no_examples_are_refused(source, dest)
             inline.pack(source / f"{name}.tfrecord", dest)
     with pytest.raises(shardkit.ShardkitError, match=r"is no tf.train.Example"):
         inline.pack(source / "text.tfrecord", dest)
+
+
+def test_a_name_that_files_share_never_joins_the_splits_of_their_folders(source, dest):
+    names = ["train/a", "train/b", "train/c", "test/a"]
+    files = {
+        f"{name}-00000-of-00001.parquet": hugging_face(rows([n])) for n, name in enumerate(names)
+    }
+    write_tree(source, files)
+    inline.pack(source / "*/*.parquet", dest)
+    assert by_image(dest) == {jpeg(n): ("train" if n < 3 else "test", n % 3) for n in range(4)}
+
+
+def test_files_that_differ_only_in_their_endings_keep_all_records(source, dest):
+    one, other = ([{"image": jpeg(n), "label": 0}] for n in range(2))
+    write_tree(source, {"a.tfrecord": tfrecords(one), "a.tfrecord.gz": tfrecords(other, True)})
+    inline.pack(source / "a.tfrec*", dest)
+    assert set(by_image(dest)) == {jpeg(0), jpeg(1)}
+
+
+def test_a_field_is_bytes_by_its_type_and_not_by_its_name(source, dest):
+    table = rows([0], about={"is_binary": True}, masks=[{"bytes": b"m"}])
+    write_tree(source, {"a.parquet": hugging_face(table)})
+    assert inline.pack(source / "a.parquet", dest).meta == {"about": "json"}

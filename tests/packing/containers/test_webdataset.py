@@ -1,6 +1,7 @@
 """In a tar, the files that share a stem are one record."""
 
 import json
+import tarfile
 
 import pytest
 
@@ -63,7 +64,12 @@ def test_a_bad_or_missing_side_file_costs_its_image_and_one_without_an_image_is_
 
 @pytest.mark.parametrize(
     ("stem", "endings"),
-    [("deep/er/{}", ["cls"]), ("v1.{}", ["cls"]), ("{}", ["out.cls", "en.txt"])],
+    [
+        ("deep/er/{}", ["cls"]),
+        ("v1.{}", ["cls"]),
+        ("{0}.rf.{0}", ["cls"]),
+        ("{}", ["out.cls", "en.txt"]),
+    ],
 )
 def test_stems_may_have_folders_and_dots(stem, endings, source, dest):
     write_tree(source, {"a.tar": tarred(samples(range(6), endings, stem))})
@@ -80,3 +86,30 @@ def test_a_record_of_two_images_needs_a_choice(source, dest):
         inline.pack(source / "a.tar", dest)
     summary = inline.pack(source / "a.tar", dest, image_column="jpg")
     assert (summary.packed, summary.ignored) == (3, {"not .jpg": 3})
+
+
+def test_the_target_of_a_dead_link_is_no_caption(source, dest):
+    link = {"0001.txt": {"type": tarfile.SYMTYPE, "linkname": "../gone"}}
+    write_tree(source, {"a.tar": tarred(samples(range(3)) | link)})
+    inline.pack(source / "a.tar", dest, max_skipped=1)
+    assert inline.skipped(dest) == {"0001.jpg": "unreadable"}
+
+
+def test_a_text_may_differ_between_tars_unless_it_belongs_to_an_image(source, dest, tmp_path):
+    tars = {f"{n}.tar": tarred(samples([n]) | {"info.json": b"%d" % n}) for n in range(2)}
+    write_tree(source, tars)
+    assert inline.pack(source / "*.tar", dest).packed == 2
+    write_tree(source, {"2.tar": tarred(samples([1]) | {"0001.cls": b"2"})})
+    with pytest.raises(shardkit.UsageError, match=r"different files named 0001.cls"):
+        inline.pack(source / "*.tar", tmp_path / "no")
+
+
+def test_tars_with_the_same_stems_keep_their_labels_and_splits(source, dest):
+    tars = {
+        f"{s}-0.tar": tarred(samples(range(3), ["cls"]) | {"0000.jpg": jpeg(s)})
+        for s in ("train", "val")
+    }
+    write_tree(source, tars)
+    summary = inline.pack(source / "*.tar", dest, archive_folders=True)
+    assert not any("--split-map" in warning for warning in summary.warnings)
+    assert inline.contents(dest)["val"] == {f"val-0/{n:04}.jpg": str(n) for n in range(3)}

@@ -76,7 +76,7 @@ class Archives:
         first = pc.index_in(members["name"], members["name"]).to_numpy()
         is_first = first == np.arange(len(first))
         matters = names.is_image(members["name"], self.options)
-        matters |= members["text"].is_valid().to_numpy()  # side files
+        matters |= webdataset.are_side_files(members, matters)
         if pair := rivals(members, np.where(matters, first, np.arange(len(first)))):
             name = members["name"][pair[0]].as_py()
             one, other = (self.containers.files[members["file"][row].as_py()] for row in pair)
@@ -87,7 +87,8 @@ class Archives:
                 )
             raise UsageError(
                 f"{one} and {other} hold different files named {name}. To keep both, give "
-                "--archive-folders, which takes each archive as a folder of its name."
+                "--archive-folders, which takes each archive as a folder of its name. That makes "
+                "it a class, unless there are .cls files or you give --labels."
             )
         return members.filter(is_first)
 
@@ -179,6 +180,8 @@ class ArchiveSource:
             split = pa.array(splits).dictionary_encode().take(file.take(rows))
             found.table = columns.with_column(found.table, "split", split)
             found.roles["split"] = "the names of the archives"
+            # The rules for folders have just warned that these names were not read as splits.
+            found.warnings[:] = [text for text in found.warnings if "--split-map" not in text]
 
 
 class ImagesInArchives:

@@ -253,4 +253,5 @@ def _with_links_followed(table: pa.Table) -> pa.Table:
         rows[links] = np.where(found < 0, rows[links], found)
         table = replaced(table.take(rows), "name", table["name"])
     dead = pc.equal(table["problem"], LINK).fill_null(False)
+    table = replaced(table, "text", pc.if_else(dead, None, table["text"]))  # a target is no content
     return replaced(table, "problem", pc.if_else(dead, listing.DANGLING_LINK, table["problem"]))

@@ -133,7 +133,9 @@ def splits_named(files: Sequence[str], folder: str) -> list[str] | None:
     stated = [place[1] for place in places if place]
     # Only whole names tell test_easy from test_hard, and `extra` has no usual word at all.
     is_whole = not all(words) or len(set(stated)) > len(set(words)) or USUAL_SPLITS & set(stated)
-    if len(stated) == len(files) and is_whole:
+    # But train/data-00000-of-00001 and test/data-00000-of-00001 are not one split, `data`.
+    keeps_apart = len(set(zip(stated, words, strict=False))) == len(set(stated))
+    if len(stated) == len(files) and is_whole and keeps_apart:
         return stated
     if silent := [file for file, word in zip(files, words, strict=True) if not word]:
         named = next(file for file, word in zip(files, words, strict=True) if word)

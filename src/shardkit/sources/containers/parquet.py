@@ -28,7 +28,7 @@ def members(location: str, reading: Reading) -> Iterator[Member]:
                 f"{location} has no column of images, though the first file has. Leave it out."
             )
         schema, number = file.schema_arrow, 0
-        others = [field.name for field in schema if "binary" not in str(field.type)]
+        others = [field.name for field in schema if not _holds_bytes(field.type)]
         unread = [name for name in schema.names if name not in (image, *others)]
         for batch in file.iter_batches(_BATCH_ROWS, columns=[image, *others], use_threads=False):
             images, fields = batch[image], batch.select(others)
@@ -102,6 +102,12 @@ def _image_column(file: Any, location: str, reading: Reading) -> str | None:
 
 def _is_bytes(arrow: pa.DataType) -> bool:
     return arrow in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _holds_bytes(arrow: pa.DataType) -> bool:
+    if not arrow.num_fields:
+        return "binary" in str(arrow)
+    return any(_holds_bytes(arrow.field(n).type) for n in range(arrow.num_fields))
 
 
 def _is_empty(file: Any, path: str) -> bool:

@@ -146,7 +146,10 @@ class RecordsSource:
         return joined(f"{above}/", keys) if above else keys
 
     def _places(self, members: pa.Table) -> Any:
-        files = pa.array(map(names.without_ending, self.containers.names(self.root)), TEXT)
+        stems = list(map(names.without_ending, self.containers.names(self.root)))
+        if len(set(stems)) < len(stems):  # a.tfrecord and a.tfrecord.gz would share their keys
+            stems = self.containers.names(self.root)
+        files = pa.array(stems, TEXT)
         return joined(
             files.take(members["file"]), "/", pc.utf8_lpad(members["name"], 6, "0"), ".jpg"
         )

@@ -28,6 +28,7 @@ from shardkit.storage import escape_name, listing
 SIDE_FILES = (".cls", ".txt", ".json")  # of webdataset
 MAX_TEXT_BYTES = 1 << 20  # of a side file or an extended header
 MAX_DEPTH = 3  # of tars in tars
+MAX_PADDING = 4 << 20  # zeros after the last member; GNU tar writes about 10 KB of them
 
 _BLOCK = 512
 _SPACES = 8 * ord(" ")
@@ -56,12 +57,16 @@ def _of_stream(
         with inflated(stream, location) as content:
             yield from _of_stream(content, location, reading, folder, None, depth)
         return
-    read, most_bytes, position, ended = stream.read, reading.max_bytes, 0, False
+    read, most_bytes, position, zeros = stream.read, reading.max_bytes, 0, 0
     extended: dict[bytes, bytes] = {}
     while header := read(_BLOCK):
         position += _BLOCK
-        if ended := header == _ZEROS:  # more may follow, if tars were joined with `cat`
+        if header == _ZEROS:  # more may follow, if tars were joined with `cat`
+            if (zeros := zeros + _BLOCK) > MAX_PADDING:
+                fault = f"it has a gap of zeros at byte {position - zeros:,}"
+                raise damaged(location, f"{fault}, as an unfinished download leaves")
             continue
+        zeros = 0
         try:
             kind, size = _kind_and_size(header, extended)
             if kind in _EXTENSIONS:
@@ -98,7 +103,7 @@ def _of_stream(
             _skip(read, unread, location, name)
         if extended:
             extended = {}
-    if not ended:
+    if not zeros:
         raise damaged(location, "it ends before the block of zeros that closes a tar")
 
 

@@ -2,7 +2,8 @@
 
 Beside `0042.jpg`, the file `0042.cls` is the label, and `0042.txt` and `0042.json` are the meta
 columns `txt` and `json`. As in webdataset, a stem ends at the first dot, so `0042.en.txt` gives the
-column `en.txt`. Where that would join images such as `a.1.jpg` and `a.2.jpg`, it ends at the last.
+column `en.txt`. It ends at the last dot if that finds as many side files, or if the first would
+join images such as `a.1.jpg` and `a.2.jpg`.
 """
 
 from __future__ import annotations
@@ -57,9 +58,10 @@ class Samples:
                 passed_over = {f"not .{ending.lstrip('.')}": int(others.sum())}
                 members, images = members.filter(~others), images[~others]
         sides, clash = _side_files(members["name"], images, _FIRST_DOT)
-        if clash:
+        if clash or any("." in name for name in sides):
             by_last_dot = _side_files(members["name"], images, _LAST_DOT)
-            if not by_last_dot[1] and _covered(by_last_dot[0]) >= _covered(sides):
+            count = _covered if clash else _paired
+            if not by_last_dot[1] and count(by_last_dot[0]) >= count(sides):
                 sides, clash = by_last_dot
         is_known = any(name in known_meta or name.endswith("cls") for name in sides)
         if not (is_known or ending or 2 * _covered(sides) > images.sum()):
@@ -132,6 +134,12 @@ class Samples:
         found.warnings += said.warnings
 
 
+def are_side_files(members: pa.Table, images: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Tell the texts that may belong to an image from others, such as each tar's README.txt."""
+    stems = pc.struct_field(pc.extract_regex(members["name"], _FIRST_DOT), "stem")
+    return columns.flags(pc.and_(members["text"].is_valid(), pc.is_in(stems, stems.filter(images))))
+
+
 def _side_files(
     files: Any, images: NDArray[np.bool_], pattern: str
 ) -> tuple[dict[str, NDArray[np.int64]], list[str]]:
@@ -158,6 +166,11 @@ def _side_files(
 def _covered(sides: Mapping[str, NDArray[np.int64]]) -> int:
     """Count the images that have any side file."""
     return int(np.any([rows >= 0 for rows in sides.values()], axis=0).sum())
+
+
+def _paired(sides: Mapping[str, NDArray[np.int64]]) -> int:
+    """Count the side files that have an image."""
+    return sum(int((rows >= 0).sum()) for rows in sides.values())
 
 
 def _decoded(texts: Any, ending: str, encoding: str | None) -> pa.ChunkedArray:
