@@ -69,7 +69,7 @@ class Epoch:
         self._window = window_records(spans, state.window_bytes)
         key = derive(state.seed, state.epoch)
         shuffle = state.shuffle and count
-        self._order = BlockOrder(spans, state.window_bytes, key, state.format) if shuffle else None
+        self._spans, self._order_key = spans, key if shuffle else None
         earlier, done = state.split_at(dealt)
         self._deals: list[_Deal] = []
         for turn, (used, steps) in enumerate((*earlier, (dealt, done))):
@@ -82,6 +82,13 @@ class Epoch:
 
     def __len__(self) -> int:
         return self._steps
+
+    @cached_property
+    def _order(self) -> BlockOrder | None:
+        """Made when first needed, since an epoch is often only checked or asked for its length."""
+        if self._order_key is None:
+            return None
+        return BlockOrder(self._spans, self.state.window_bytes, self._order_key, self.state.format)
 
     def after(self, steps: int) -> State:
         """Return the state once every rank has made `steps` of these steps."""
@@ -243,6 +250,6 @@ class _Deal:
         return len(range(lane, steps, self.layout.workers))
 
     def shuffled(self, count: int, *salt: int | str) -> Numbers:
-        if self._key is None:
+        if self._order_key is None:
             return np.arange(count)
         return permutation(count, derive(self._key, *salt))

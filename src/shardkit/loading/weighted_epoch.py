@@ -121,7 +121,7 @@ class WeightedEpoch(Epoch):
         virtual_ranks: int | None = None,
     ) -> None:
         super().__init__(spans, state, layout, pad=pad, virtual_ranks=virtual_ranks)
-        self._spans, self._weights = spans, weights
+        self._weights = weights
         self._key = derive(state.seed, state.epoch, "weights")
         self._rounds: list[_Rounds] = []
         count, origin, start = sum(span.records for span in spans), 0, 0
