@@ -1,6 +1,9 @@
 """A source that is planned in parts gives what one task would, but for the order of its shards."""
 
 import json
+from contextlib import suppress
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,9 +11,14 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import shardkit
+from shardkit.commit.protocol import CommitProtocol
+from shardkit.errors import StorageError
 from shardkit.format import layout
 from shardkit.planning import levelling
 from shardkit.sources import base, columns
+from shardkit.stages.begin import begin
+from shardkit.stages.job import Job
+from shardkit.stages.plan import Round, shelf_for, start_plan
 from shardkit.stages.write import write_shard, write_tasks
 from tests.packing.test_balance import SIZES, spread
 from tests.support import inline
@@ -158,6 +166,23 @@ def test_a_resumed_run_and_any_workers_give_the_same_bytes(packed, source, tmp_p
         for pattern in ("*.tfrecord", "keys/*"):
             assert snapshot(other, pattern) == snapshot(packed, pattern)
         assert inline.work_files(snapshot(other)) == []
+
+
+def test_a_claim_that_is_repeated_after_an_error_still_has_its_parts(
+    source, dest, in_parts, monkeypatch
+):
+    write_tree(source, NAMES)
+    in_parts()
+    run = begin(Job.of(source, dest, {}))
+    step = start_plan(run, map(run.source.list_part, run.source.parts(2)), shelf_for(run))
+    while isinstance(step, Round):
+        last = partial(step.then, [task() for task in step.tasks])
+        with monkeypatch.context() as patched, suppress(StorageError):
+            patched.setattr(CommitProtocol, "claim", Mock(side_effect=StorageError("Outage.")))
+            last()
+        step = last()
+    inline.finished(step)
+    assert sorted(key for keys in inline.contents(dest).values() for key in keys) == sorted(NAMES)
 
 
 def test_a_dry_run_in_parts_forecasts_the_shards_and_writes_nothing(source, dest, in_parts):

@@ -345,4 +345,4 @@ def _after_deal(run: Run, verdict: plan_steps.Verdict, plan: str, dealt: list[Pa
     records = sum(task.records for part in dealt for _, task in part.shards)
     if records != verdict.tally.to_pack.total():
         raise ShardkitError("The runner lost a part of the plan. Use another runner.")
-    return plan_steps.claim(run, plan_steps.base_of(run), verdict, plan, lambda: dealt)
+    return plan_steps.claim(run, plan_steps.base_of(run), verdict, plan, lambda: dealt, alone=False)

@@ -140,8 +140,14 @@ def claim(
     verdict: Verdict,
     ours: str,
     write_parts: Callable[[], Sequence[PartFiles]],
+    *,
+    alone: bool = True,
 ) -> Run:
-    """Store the plan `ours` and claim the next commit for it. A dry run only describes it."""
+    """Store the plan `ours` and claim the next commit for it. A dry run only describes it.
+
+    Unless it is `alone`, other tasks wrote the parts. A runner that repeats this step after an
+    error does not write them again, so they must outlast the error.
+    """
     if run.options.dry_run:
         return replace(run, summary=_forecast(run, verdict, tasks_of(write_parts())))
     protocol = CommitProtocol(run.job.store)
@@ -152,7 +158,8 @@ def claim(
         # If nobody holds the commit, the error is real. Otherwise the winner has deleted our
         # files, and we go on with its plan.
         if state in (State.UNCLAIMED, State.ABORTED):
-            protocol.store.delete_tree(folder_of(ours))
+            if alone:
+                protocol.store.delete_tree(folder_of(ours))
             raise
     if held == ours:
         return replace(run, plan=ours)
