@@ -10,10 +10,11 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -25,6 +26,7 @@ from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.folder_layout import OUTSIDE_ROOT, Answers, inventory_of
 from shardkit.sources.folder_pieces import FolderReader, outline_of
 from shardkit.sources.lists import ListSource
+from shardkit.sources.lists.sheet import Lacking
 from shardkit.storage import Stat, listing, open_file, open_store, unescape_name
 from shardkit.storage.threads import map_ahead
 
@@ -103,6 +105,13 @@ class _LongList(_Long):
         return _ListReader(self, {**(first.meta if first else {}), **known_meta})
 
 
+@dataclass
+class _OfFile(Inventory):
+    file: str = ""
+    reading: dict[str, str] = field(default_factory=dict)  # see `_reading`
+    lacking: Lacking = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class _ListReader:
     lists: ListSource
@@ -112,9 +121,12 @@ class _ListReader:
         return filter(None, map(self.read, listing["file"].to_pylist()))
 
     def read(self, position: int) -> Inventory | None:
-        name = self.lists.files[position]
-        found = self.lists.file_inventory(position, self.meta, partial(self._look_up, name))
-        return found and replace(found, roles={**found.roles, "file": name})
+        name, lacking = self.lists.files[position], Lacking()
+        look_up = partial(self._look_up, name)
+        if not (found := self.lists.file_inventory(position, self.meta, look_up, lacking)):
+            return None
+        reading = _reading(found, multi_label=bool(self.lists.options.multi_label))
+        return _OfFile(**vars(found), file=name, reading=reading, lacking=lacking)
 
     def _look_up(self, file: str, names: Any) -> pa.Table:
         store, tables = open_store(self.lists.root, self.lists.options.access), []
@@ -135,17 +147,24 @@ class _ListReader:
         return pa.concat_tables(tables)
 
     def joined(self, inventories: Sequence[Inventory]) -> Inventory:
-        agreed: dict[str, tuple[Any, str]] = {}
-        for one in sorted(inventories, key=lambda one: one.roles["file"]):
-            for what, value in _reading(one).items():
-                first, file = agreed.setdefault(what, (value, one.roles["file"]))
+        files = sorted(cast(Sequence[_OfFile], inventories), key=lambda one: one.file)
+        agreed: dict[str, tuple[str, str]] = {}
+        for one in files:
+            for what, value in one.reading.items():
+                first, file = agreed.setdefault(what, (value, one.file))
                 if value != first:
                     raise UsageError(
                         f"Lists of more than {base.MAX_IMAGES:,} rows are read a file at a time, "
                         f"and these differ in the {what}: {first} in {file}, and {value} in "
-                        f"{one.roles['file']}. Make them alike, or pack them apart with --append."
+                        f"{one.file}. Make them alike, or pack them apart with --append."
                     )
-        warnings = sorted({warning for one in inventories for warning in one.warnings})
+        said = {warning for one in files for warning in one.warnings}
+        for what, (problem, fatal) in files[0].lacking.items():
+            if all(what in one.lacking for one in files):
+                if fatal:
+                    raise UsageError(problem)
+                said.add(problem)
+        warnings = sorted(said)
         if (more := len(warnings) - _WARNINGS) > 0:
             warnings[_WARNINGS:] = [f"The lists gave {more:,} more warnings."]
         return Inventory(
@@ -154,13 +173,25 @@ class _ListReader:
             dict(sorted(pair for one in inventories for pair in one.meta.items())),
             next((one.classes for one in inventories if one.classes), None),
             warnings,
-            roles={r: said for one in inventories for r, said in one.roles.items() if r != "file"},
+            roles={role: origin for one in files for role, origin in one.roles.items()},
         )
 
 
-def _reading(one: Inventory) -> dict[str, Any]:
+def _reading(one: Inventory, *, multi_label: bool) -> dict[str, str]:
     """Return what must be the same in all files that have it. A test set may lack labels."""
     roles = {role: one.roles.get(role, "none") for role in ("path", "split", "group")}
     if "label" in one.roles:
         roles |= {"label": one.roles["label"], "classes": str(one.classes)}
+    if multi_label:  # a blank means none of the classes only in a split that has labels
+        roles |= {f"labels of {split}": said for split, said in _labels_by_split(one.table)}
     return roles | {f"type of the column {name!r}": kind for name, kind in one.meta.items()}
+
+
+def _labels_by_split(rows: pa.Table) -> Iterator[tuple[str, str]]:
+    given = rows["labels"] if "labels" in rows.column_names else pa.nulls(len(rows))
+    labelled = columns.flags(given.is_valid())
+    split = rows["split"] if "split" in rows.column_names else pa.repeat("the images", len(rows))
+    numbers, names = columns.codes(split)
+    with_labels = set(np.unique(numbers[labelled]).tolist())
+    for number, name in enumerate(names):
+        yield name, "some" if number in with_labels else "none"

@@ -85,3 +85,29 @@ def test_a_long_inventory_report_is_read_as_a_large_folder(gcs, source, tmp_path
     (source / "labelled.csv").write_text("bucket,name,size,label\nbucket,photos/a.jpg,5,cat")
     with pytest.raises(shardkit.UsageError, match="the same columns"):
         inline.pack(report, tmp_path / "mixed", **options)
+
+
+def test_what_one_file_lacks_counts_only_if_all_do(source, tmp_path, too_long):
+    write_tree(source, ["new.jpg"])
+    lists = write_lists(source, row="{0},{0:.3},a,{1}", test="path,label,split\nnew.jpg,,b")
+    options = {"multi_label": True, "split_map": "a=train,b=test"}
+    whole = inline.pack(lists, tmp_path / "whole", **options)
+    too_long()
+    assert inline.pack(lists, tmp_path / "parts", **options).warnings == whole.warnings
+    assert records(tmp_path / "parts") == records(tmp_path / "whole")
+    with pytest.raises(shardkit.UsageError, match="--split-map names c"):
+        inline.pack(lists, tmp_path / "misspelled", split_map="a=train,c=test")
+
+
+@pytest.mark.parametrize(
+    ("row", "multi_label", "message"),
+    [("NA,test", False, "only labels such as 'NA'"), (",train", True, "the labels of train")],
+)
+def test_labels_that_only_other_files_explain_are_refused(
+    row, multi_label, message, source, dest, too_long
+):
+    write_tree(source, ["new.jpg"])
+    lists = write_lists(source, row="{0},{1},train,1", odd=f"path,label,split\nnew.jpg,{row}")
+    too_long()
+    with pytest.raises(shardkit.UsageError, match=message):
+        inline.pack(lists, dest, multi_label=multi_label)

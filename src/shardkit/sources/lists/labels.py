@@ -87,6 +87,13 @@ def read_labels(sheet: Sheet, columns: tuple[str, ...], keys: Any, options: Pack
         _check_for_lists(sheet, columns[0], spellings, example)
     canonical = zip(spellings, _canonical(spellings), strict=True)
     names = {spelling: spelling if spelling in classes else name for spelling, name in canonical}
+    unclear = [spelling for spelling, name in names.items() if name and spelling not in classes]
+    if sheet.lacking is not None and unclear and all(map(_is_gap, spellings)):
+        raise UsageError(
+            f"Very long lists are read a file at a time, and one has only labels such as "
+            f"{example(unclear[0])}. If that means no label, blank them. If it is a class, list "
+            "all classes with --classes."
+        )
     _check_names(sheet, names, classes, example)
     merged, final = codes(pa.array(names.values(), pa.string()))
     origin += f", by the pattern {pattern}" if pattern else how
@@ -391,7 +398,6 @@ def point_out_labels(sheet: Sheet, roles: Roles, keys: Any, options: PackOptions
     if pc.any(pc.match_substring(keys[:1000], "/")).as_py():
         ways.append("--labels parent takes them from folders")
     problem = f"No image of {sheet.title} has a label. {'; '.join(ways)}{'.' * bool(ways)}"
-    if options.multi_label and not options.append:
-        raise UsageError(problem)
-    if ways and not options.labels:
-        sheet.warn(problem)
+    fatal = bool(options.multi_label and not options.append)
+    if fatal or (ways and not options.labels):
+        sheet.lacks(["labels"], problem, fatal=fatal)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources.lists.cells import TEXT, Column, Mask, joined, trimmed
 from shardkit.text import counted, some
 
@@ -20,6 +20,9 @@ LINES = "\n"  # the separator of a sheet that was read as lines, and not as a ta
 
 # Rows are numbered as a spreadsheet shows them. A short one has fewer cells than the header.
 _ROW = np.dtype([("file", np.int32), ("number", np.int64), ("short", bool)])
+
+Lacking = dict[str, tuple[str, bool]]
+"""For each thing that a file lacks: what to say if all files do, and whether that is fatal."""
 
 
 def unnamed(position: int) -> str:
@@ -34,6 +37,7 @@ class Sheet:
     header: Mapping[str, str]  # each column's name as it was typed; empty without a header
     separator: str = ""  # of the cells of a text file
     warnings: list[str] = field(default_factory=list)
+    lacking: Lacking | None = None  # set if this is one file of a list that is read in parts
     _nested: dict[str, Column] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -122,6 +126,15 @@ class Sheet:
 
     def warn(self, warning: str) -> None:
         self.warnings.append(warning)
+
+    def lacks(self, things: Sequence[str], problem: str, *, fatal: bool) -> None:
+        """Refuse or warn, unless other files of the list may yet have these things."""
+        if self.lacking is not None:
+            self.lacking.update(dict.fromkeys(things, (problem, fatal)))
+        elif fatal:
+            raise UsageError(problem)
+        else:
+            self.warn(problem)
 
     def warn_of(self, rows: Mask, what: str) -> None:
         """Warn if there are such rows. Their count takes the place of `{rows}`."""

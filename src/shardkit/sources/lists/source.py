@@ -26,7 +26,7 @@ from shardkit.sources.lists import files, paths
 from shardkit.sources.lists.assembly import assemble, refuse_conflicts
 from shardkit.sources.lists.cells import NO_TEXT, TEXT, Column, joined, matches, positions
 from shardkit.sources.lists.roles import Roles, find_path, find_roles, holds_paths, lookup, squeezed
-from shardkit.sources.lists.sheet import SAMPLE_ROWS, Sheet, unnamed
+from shardkit.sources.lists.sheet import SAMPLE_ROWS, Lacking, Sheet, unnamed
 from shardkit.storage import escape_name, is_remote, listing, open_store, relative_to
 from shardkit.text import some
 
@@ -101,10 +101,17 @@ class ListSource:
         return self._assemble(*rows, found if self.members is None else self.members, known_meta)
 
     def file_inventory(
-        self, position: int, known_meta: Mapping[str, str], find: Callable[[Any], pa.Table]
+        self,
+        position: int,
+        known_meta: Mapping[str, str],
+        find: Callable[[Any], pa.Table],
+        lacking: Lacking,
     ) -> Inventory | None:
-        """Take one of the files by itself, unless it is empty. `find` lists the names in it."""
-        if not len(sheet := self._aligned(self._file(position))):
+        """Take one of the files by itself, unless it is empty. `find` lists the names in it.
+
+        What it lacks, and other files may have, is added to `lacking`.
+        """
+        if not len(sheet := self._aligned(replace(self._file(position), lacking=lacking))):
             return None
         named, roles = self._prepare(sheet)
         found = _objects(sheet, self.root)[0] if self._is_report else find(named.names)

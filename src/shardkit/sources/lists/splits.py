@@ -58,9 +58,8 @@ def read_splits(sheet: Sheet, values: Any, column: str | None, options: PackOpti
             )
     if unused := sorted(set(renamed) - {"*", *spellings}):
         problem = f"--split-map names {some(unused)}, but {column!r} has {some(spellings, 9)}."
-        if not options.append:
-            raise UsageError(f"{problem} Correct it.")
-        sheet.warn(problem)
+        problem += " Correct it." * (not options.append)
+        sheet.lacks([f"split {name}" for name in unused], problem, fatal=not options.append)
     if not any(names):
         return None
     names.append("")  # for the number -1
