@@ -18,7 +18,7 @@ from shardkit.format.annotation_columns import BYTES
 from shardkit.format.keys import META_PREFIX
 
 _FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"  # tags of length-delimited fields
-_EXACT = "meta_float64/"
+EXACT_PREFIX = "meta_float64/"
 _IMAGE_NAME = b"\x0a\x0dimage/encoded"
 _VARINT = re.compile(rb"[\x80-\xff]*[\x00-\x7f]")
 
@@ -72,7 +72,9 @@ def _float_features(column: str, values: Sequence[float]) -> bytes:
         a == b or math.isnan(a) for a, b in zip(rounded, values, strict=True)
     ):
         return feature
-    return feature + _bytes_feature(_EXACT + column, [struct.pack(f"<{len(values)}d", *values)])
+    return feature + _bytes_feature(
+        EXACT_PREFIX + column, [struct.pack(f"<{len(values)}d", *values)]
+    )
 
 
 # The caches below make most records a few lookups and one join.
@@ -179,10 +181,12 @@ def decode_meta(tail: bytes, types: Mapping[str, str]) -> dict[str, Any]:
             continue
         name, feature = message_fields(entry)
         family, _, column = name.decode().partition("/")
-        if (kind := types.get(column)) is None or family + "/" not in (META_PREFIX, _EXACT):
+        if (kind := types.get(column)) is None or family + "/" not in (META_PREFIX, EXACT_PREFIX):
             continue
         (listed,) = message_fields(feature)
-        items = _values(list(message_fields(listed)), kind, "d" if family + "/" == _EXACT else "f")
+        items = _values(
+            list(message_fields(listed)), kind, "d" if family + "/" == EXACT_PREFIX else "f"
+        )
         meta[column] = items if kind.startswith("list") else items[0]
     return meta
 

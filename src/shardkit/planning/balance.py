@@ -20,8 +20,8 @@ from shardkit.format import annotation_columns, example, frames
 from shardkit.format.keys import META_PREFIX
 from shardkit.format.layout import FIVE_DIGIT_SHARDS, MAX_SHARDS
 from shardkit.format.manifest import Manifest
+from shardkit.format.meta_sizes import meta_sizes
 from shardkit.planning.candidates import Candidates
-from shardkit.sources import columns
 from shardkit.text import some
 
 DEFAULT_SHARD_BYTES = 128_000_000
@@ -98,13 +98,7 @@ def record_sizes(
     weights += pc.binary_length(table["key"]).to_numpy()
     weights += frames.HEADER_BYTES + frames.FOOTER_BYTES
     if found.meta:
-        names = [META_PREFIX + name for name in found.meta]
-        values = (
-            len(meta)
-            for rows in columns.slices(table.select(names))
-            for meta in example.encode_meta_rows(rows, found.meta)
-        )
-        weights += np.fromiter(values, np.int32, len(weights))
+        weights += meta_sizes(table, found.meta)
     for name in annotation_columns.attachments(found.meta):
         sizes = pc.struct_field(table[META_PREFIX + name], "size")
         weights += pc.add(sizes, example.attachment_wrapping(name)).fill_null(0).to_numpy()
