@@ -71,6 +71,7 @@ def test_usual_layouts_are_matched(source, dest, images, side_files, location):
     ("images", "side_files", "message"),
     [
         (["a/1.jpg"], ["a/1.png", "a/1.txt"], "could be any of"),
+        (["a/1.png"], ["a/1.png", "a/1.png.bak"], "could be any of"),
         (["a/1.jpg", "b/1.jpg"], ["1.png"], "could belong to"),
         (["a/1.jpg", "a/1.jpeg"], ["a/1.png"], "could belong to"),
         (["a/1.jpg"], ["a/1_mask.png"], "give a pattern"),

@@ -229,3 +229,67 @@ def test_a_stopped_pack_resumes_only_with_the_same_annotations(source, dest):
     file.write_text(text)
     pack(file, dest)
     assert column(dest, "boxes") == {f"{n}.jpg": box_of(n) for n in range(6)}
+
+
+def test_a_panoptic_files_segments_are_objects_and_its_pngs_attach(source, dest):
+    document = json.loads(coco(source / "val2017", range(3)).read_text())
+    document["annotations"] = [
+        {"image_id": its.pop("image_id"), "file_name": "x.png", "segments_info": [its] * n}
+        for n, its in enumerate(document["annotations"])
+    ]
+    write_tree(source / "panoptic_val2017", {f"{n}.png": b"mask %d" % n for n in range(3)})
+    file = saved(source / "panoptic_val2017.json", document)
+    pack(file, dest, attach={"mask": source / "panoptic_val2017"})
+    assert {key: (r.meta["boxes"], r.meta["mask"]) for key, r in records(dest).items()} == {
+        f"val2017/{n}.jpg": (box_of(n) * n, b"mask %d" % n) for n in range(3)
+    }
+
+
+def test_lvis_names_its_images_by_their_urls(source, dest):
+    document = instances(range(2))
+    for image, folder in zip(document["images"], ["train2017", "val2017"], strict=True):
+        key = f"{folder}/{image.pop('file_name')}"
+        image |= {"coco_url": f"http://coco.example/{key}", "neg_category_ids": [90]}
+        write_tree(source, {key: picture(box_of(image["id"]))})
+    assert list(pack(saved(source / "lvis_v1_val.json", document), dest).splits) == ["val"]
+    assert column(dest, "boxes") == {"train2017/0.jpg": box_of(0), "val2017/1.jpg": box_of(1)}
+    assert column(dest, "neg_category_ids")["val2017/1.jpg"] == [90]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"visible": {"segmentation": [[1, 2, 3, 4]]}, "segmentation": [[5, 6, 7, 8]]},
+        {"segmentation": [[1, 2], [3, None]]},
+        {"category": "the tool's own"},
+    ],
+)
+def test_an_objects_fields_are_stored_as_written(source, dest, fields):
+    pack(coco(source, [0], **fields), dest)
+    meta = records(dest)["0.jpg"].meta
+    assert {name: meta[name][0] for name in fields} == fields
+    assert meta["categories"] == ["dog"]
+
+
+def test_files_are_joined_however_they_spell_a_path(source, dest):
+    document = captions(range(2))
+    document["images"][0]["file_name"] = "./0.jpg"
+    pack([coco(source, range(2)), saved(source / "captions.json", document)], dest)
+    assert column(dest, "captions")["0.jpg"] == ["Höhe 0 a", "Höhe 0 b"]
+
+
+def test_the_folder_with_most_images_is_taken_and_a_tie_is_pointed_out(source, dest, tmp_path):
+    coco(source / "val")
+    file = coco(source, [0], "instances_val.json")
+    assert pack(saved(file, instances(range(6))), dest).warnings == []
+    assert column(dest, "boxes") == {f"val/{n}.jpg": box_of(n) for n in range(6)}
+    coco(source)
+    assert "val/ has files of the same names" in "".join(pack(file, tmp_path / "tie").warnings)
+
+
+def test_a_name_that_nearly_matches_its_file_is_pointed_out(source, dest):
+    document = json.loads(coco(source).read_text())
+    document["images"][0]["file_name"] = "0.png"
+    summary = pack(saved(source / "instances.json", document), dest, max_skipped=1)
+    assert skipped(dest) == {"0.png": "missing"}
+    assert "--loose-paths" in "".join(summary.warnings)

@@ -25,7 +25,7 @@ from shardkit.format.keys import META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
 from shardkit.sources.annotations import coco_columns, coco_file
-from shardkit.sources.annotations.coco_file import CocoFile, Image
+from shardkit.sources.annotations.coco_file import CATEGORY, CocoFile, Image
 from shardkit.sources.base import SPLIT_FOLDERS, Inventory, refuse_options
 from shardkit.sources.containers.names import list_files
 from shardkit.sources.folder_layout import split_in
@@ -157,14 +157,15 @@ class CocoSource:
         options = self.options
         warnings = [warning for file in parsed for warning in file.warnings]
         splits = _splits(self._named, options, warnings)
-        placed = _joined([(file, self._folder_of(file), splits[file.name]) for file in parsed])
+        placed = _joined([(f, self._folder_of(f, warnings), splits[f.name]) for f in parsed])
         found = self._find(list(placed))
         rows, images = found.table.drop_columns(META_PREFIX + _POSITION), list(placed.values())
         images = [images[at] for at in found.table[META_PREFIX + _POSITION].to_pylist()]
         rows = rows.append_column("split", pa.array([split for split, _ in images]))
         described = [image for _, image in images]
 
-        found.meta, found.warnings = {}, warnings + coco_columns.doubts(described)
+        found.meta = {}
+        found.warnings = [*warnings, *found.warnings, *coco_columns.doubts(described)]
         found.roles = {"path": f"file_name, under {self.root}"}
         if set(splits.values()) != {"train"}:
             found.roles["split"] = "the names of the files"
@@ -211,8 +212,8 @@ class CocoSource:
         listed.members = self.members
         return listed.inventory([], {})
 
-    def _folder_of(self, file: CocoFile) -> str:
-        """Return the folder under the root where a file's images are: the first that has any.
+    def _folder_of(self, file: CocoFile, warnings: list[str]) -> str:
+        """Return the folder under the root where a file's images are: the one that has most.
 
         That is the root itself, the file's own folder, or `train2017` for `instances_train2017`.
         """
@@ -224,14 +225,22 @@ class CocoSource:
         folders = dict.fromkeys(posixpath.join(start, its, "") for its in below for start in starts)
         names = [image.name for image in file.images[:: len(file.images) // _PROBES + 1]]
         probes = [name.replace("\\", "/") for name in names if not re.search(r"^/|:|\.\.|\0", name)]
-        holding = (its for its in folders if self._has_any([its + name for name in probes]))
-        return next(holding, next(iter(folders)))
+        held = {its: self._count([its + name for name in probes]) for its in folders}
+        best, *rivals = (its for its in held if held[its] == max(held.values()))
+        if rivals and held[best]:
+            warnings.append(
+                f"The images of {file.name} are taken from {posixpath.join(self.root, best)}, and "
+                f"{posixpath.join(self.root, rivals[0])} has files of the same names. If those "
+                "are meant, give their folder as --image-root."
+            )
+        return best
 
-    def _has_any(self, paths: list[str]) -> bool:
+    def _count(self, paths: list[str]) -> int:
+        """Return how many of the files are there."""
         if self.members is None:
-            return any(map(open_store(self.root, self.options.access).stat, paths))
+            return sum(map(bool, map(open_store(self.root, self.options.access).stat, paths)))
         wanted = pa.array(paths, pa.large_string())
-        return bool(pc.any(pc.is_in(self.members["name"], wanted)).as_py())
+        return len(self.members["name"].filter(pc.is_in(self.members["name"], wanted)))
 
 
 def _splits(named: Mapping[str, str], options: PackOptions, warnings: list[str]) -> dict[str, str]:
@@ -271,10 +280,12 @@ def _joined(parts: Sequence[tuple[CocoFile, str, str]]) -> dict[str, tuple[str, 
     """Take each file with its folder and split. Return each image and its split, by its path."""
     placed: dict[str, tuple[str, Image]] = {}
     first: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for file, start, split in parts:
         seen: set[str] = set()
         for image in file.images:
             path = image.name if is_remote(image.name) else posixpath.join(start, image.name)
+            path = spellings.setdefault(posixpath.normpath(path.replace("\\", "/")), path)
             other_split, other = placed.setdefault(path, (split, image))
             both = f"{first.setdefault(path, file.name)} and {file.name}"
             if path in seen:
@@ -312,7 +323,7 @@ def _labels(images: Sequence[tuple[str, Image]], warnings: list[str]) -> pa.Arra
             "are packed without boxes or labels, which is not the same as showing no object."
         )
     names = (
-        None if image.objects is None else [its["category"] for its in image.objects]
+        None if image.objects is None else [its[CATEGORY] for its in image.objects]
         for _, image in images
     )
     return pa.array(list(names), pa.list_(pa.large_string()))

@@ -15,7 +15,7 @@ import pyarrow as pa
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format import annotation_columns as names
 from shardkit.format.keys import LABEL_SETS, META_TYPES
-from shardkit.sources.annotations.coco_file import Entry, Image
+from shardkit.sources.annotations.coco_file import CATEGORY, Entry, Image
 from shardkit.sources.lists.cells import Column
 from shardkit.text import counted, some
 
@@ -23,7 +23,7 @@ Typed = tuple[str, Any]  # a meta type, and a value for each image
 Maker = Callable[[], Typed]
 
 _RENAMED = {"id": "annotation_ids", "category_id": "category_ids"}
-_USUAL = {"bbox", "category", "area", "iscrowd", "segmentation", "keypoints"}
+_USUAL = {"bbox", CATEGORY, "area", "iscrowd", "segmentation", "keypoints"}
 _SLACK = 1.5  # pixels by which rounding may push a box past the edge
 
 
@@ -63,7 +63,7 @@ def _makers(images: Sequence[Image], known: Mapping[str, str]) -> dict[str, Make
     if any_has("bbox"):
         makers[names.BOXES] = typed("list<float>", map(_boxes, images))
     if fields:
-        makers[names.CATEGORIES] = typed("list<string>", each(lambda its: its["category"]))
+        makers[names.CATEGORIES] = typed("list<string>", each(lambda its: its[CATEGORY]))
     if any_has("bbox") or "iscrowd" in fields:
         makers[names.CROWDS] = typed("list<int>", each(lambda its: int(its.get("iscrowd") or 0)))
     if any_has("area"):

@@ -22,9 +22,11 @@ from shardkit.text import counted
 Entry = dict[str, Any]  # an item of `images` or `annotations`, with the fields that the file has
 Text = bytes | memoryview
 
+CATEGORY = "category, by name"  # a field that each object gains, and that no file would have
+
 _START = re.compile(rb"\s*\{")
 _IMAGES = re.compile(rb'"images"\s*:\s*\[\s*[{\]]')
-_POLYGONS = re.compile(rb'"segmentation"\s*:\s*(\[\s*\[[-+.,0-9eE \t\r\n\[\]]*\])')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*(\[\s*\[[-+.,0-9eE \t\r\n\[\]]*\])(?=\s*(}|,\s*"))')
 _NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"
 _POLYGON = rf"\[({_NUMBER}(,{_NUMBER})*)?\]"
 _CUT_OUT = "segmentation, cut out"  # stands for `segmentation`: a position in the list of polygons
@@ -36,8 +38,8 @@ _BATCH = 16_384
 class Image:
     name: str  # its path, as the file has it
     fields: Entry
-    # In place of an object's `category_id`, `category` has the name. Its `segmentation` is JSON
-    # text. The lists are None if the file has no objects at all, or no captions.
+    # An object's `segmentation` is JSON text. The lists are None if the file has no objects at
+    # all, or no captions.
     objects: list[Entry] | None = None
     captions: list[str] | None = None
 
@@ -59,6 +61,8 @@ def parse(name: str, data: Text, encoding: str | None) -> CocoFile | None:
             return None
         rest, polygons = _without_polygons(data)
         document = json.loads(rest)
+        if len(polygons) != _cut_from_annotations(document):  # some were inside other fields
+            document = json.loads(bytes(data))
     except UnicodeError:
         if not _may_be_coco(data):
             return None
@@ -99,6 +103,12 @@ def _without_polygons(data: Text) -> tuple[bytes, list[bytes]]:
         for text in texts.filter(pc.invert(usual)).to_pylist():
             json.loads(text)  # raises unless it is JSON of another shape, which is kept too
     return rest, polygons
+
+
+def _cut_from_annotations(document: Entry) -> int:
+    entries = document.get("annotations")
+    entries = entries if isinstance(entries, list) else []
+    return sum(isinstance(entry, dict) and _CUT_OUT in entry for entry in entries)
 
 
 def _read(name: str, document: Entry, polygons: Sequence[bytes]) -> CocoFile:
@@ -192,7 +202,7 @@ def _object(
 
     if (category := categories.get(_id(entry["category_id"]))) is None:
         raise fault(f"whose category_id {entry['category_id']!r} is not among the categories")
-    entry["category"] = category
+    entry[CATEGORY] = category
     if box := entry.get("bbox"):
         if not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box))):
             raise fault(f"whose bbox {box!r:.80} is not the four numbers x, y, width and height")

@@ -144,9 +144,11 @@ def _match(keys: Any, files: pa.Table, location: str, root: str) -> Positions:
         # The side files lie beside the images, and no image is a side file.
         stems = pc.if_else(np.isin(np.arange(len(files)), own), None, stems)
     for spelling in _spellings(names):
-        at = _positions(spelling, stems)  # as 1.jpg.png
-        at = np.where(at >= 0, at, _positions(_without_extension(spelling), stems))
-        if (at := np.where(at == own, -1, at)).max(initial=-1) >= 0:
+        both = (_positions(its, stems) for its in (spelling, _without_extension(spelling)))
+        long, short = (np.where(its == own, -1, its) for its in both)  # 1.jpg.png, and 1.png
+        for row in np.flatnonzero((long >= 0) & (short >= 0) & (long != short))[:1]:
+            raise _several(keys[row], files["name"].take([short[row], long[row]]), location)
+        if (at := np.maximum(long, short)).max(initial=-1) >= 0:
             _refuse_ambiguous(keys, files["name"], stems, at, location)
             return at
     return np.full(len(keys), -1)
@@ -160,18 +162,22 @@ def _spellings(names: Any) -> Iterable[Any]:
         yield names
 
 
+def _several(key: Any, names: Any, location: str) -> UsageError:
+    rivals = names.to_pylist()
+    pattern = f"{folder_and_pattern(location)[0]}/*.{rivals[0].rpartition('.')[2]}"
+    return UsageError(
+        f"The side file of {key.as_py()} could be any of {some(rivals)}. Choose with a pattern in "
+        f"quotes, as in --attach 'NAME={pattern}'."
+    )
+
+
 def _refuse_ambiguous(keys: Any, names: Any, stems: Any, at: Positions, location: str) -> None:
     matched = np.flatnonzero(at >= 0)
     first = _positions(stems, stems)
     twins = np.bincount(first[first >= 0], minlength=len(names))[at[matched]]
     if twins.max() > 1:
         row = matched[twins.argmax()]
-        rivals = names.filter(first == at[row]).to_pylist()
-        pattern = f"{folder_and_pattern(location)[0]}/*.{rivals[0].rpartition('.')[2]}"
-        raise UsageError(
-            f"The side file of {keys[row].as_py()} could be any of {some(rivals)}. Choose with a "
-            f"pattern in quotes, as in --attach 'NAME={pattern}'."
-        )
+        raise _several(keys[row], names.filter(first == at[row]), location)
     owner = np.zeros(len(names), np.int64)
     owner[at[matched]] = matched
     others = keys.take(owner[at[matched]])  # one key may be in two splits
