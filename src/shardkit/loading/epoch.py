@@ -250,6 +250,6 @@ class _Deal:
         return len(range(lane, steps, self.layout.workers))
 
     def shuffled(self, count: int, *salt: int | str) -> Numbers:
-        if self._order_key is None:
+        if self._key is None:
             return np.arange(count)
         return permutation(count, derive(self._key, *salt))
