@@ -241,9 +241,13 @@ def test_the_best_of_all_raw_readers_races_the_shards(sample):
 
 def test_the_verdict_is_the_training_race_and_says_when_shards_do_not_win(sample):
     races = [remote(sample, 100, 9000), remote(sample, 2000, 1000, decode=True, reader="torch")]
-    assert findings.verdict([*races, remote(sample, 500, 520, decode=True)]) == (
+    plain = remote(sample, 500, 520, decode=True)
+    assert findings.verdict([*races, plain]) == (
         "From Cloud Storage, shards lose: they feed PyTorch only 0.50x as fast as a script on raw "
-        "files; shards feed a training loop no faster than a script on raw files."
+        "files."
+    )
+    assert findings.verdict([races[0], plain]) == (
+        "From Cloud Storage, shards feed a training loop no faster than a script on raw files."
     )
 
 

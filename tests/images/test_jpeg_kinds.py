@@ -84,7 +84,7 @@ def test_zeroed_scan_parameters_are_mended(files, silence):
 
 def test_a_thumbnail_in_the_metadata_does_not_stand_in_for_the_picture(files):
     source = with_segment(files["ok_baseline"], 0xE5, files["ok_1x1"])
-    assert accepted(source)[1:] == (160, 120, 3, None)
+    assert accepted(source)[1:5] == (160, 120, 3, None)
     assert skipped(source[:-500], check="header").reason == "truncated"
 
 

@@ -75,7 +75,7 @@ def test_detail_too_fine_for_the_new_size_does_not_alias():
 @pytest.mark.parametrize("resize", [120, 121, 10_000])
 def test_an_image_that_is_small_enough_keeps_its_bytes(files, resize):
     assert accepted(files["ok_baseline"], resize=resize).note is None
-    assert accepted(files["is_png"], resize=resize)[1:] == (160, 120, 3, "converted from PNG")
+    assert accepted(files["is_png"], resize=resize)[1:5] == (160, 120, 3, "converted from PNG")
 
 
 @pytest.mark.parametrize("name", ["ok_baseline", "ok_mpo", "cmyk", "is_png", "is_gif", "is_webp"])
@@ -106,5 +106,5 @@ def test_a_200_megapixel_photo_is_halved_because_tensorflow_refuses_it():
     with pytest.raises(tf.errors.InvalidArgumentError):
         tf.io.decode_and_crop_jpeg(photo, [0, 0, 8, 8])
     verdict = judge(photo, ImageRules())
-    assert verdict[1:] == (8160, 6120, 3, "shrunk to fit decoders")
+    assert verdict[1:5] == (8160, 6120, 3, "shrunk to fit decoders")
     assert (tf.io.decode_and_crop_jpeg(verdict.data, [0, 0, 8, 8]).numpy() == 128).all()

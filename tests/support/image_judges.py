@@ -25,7 +25,7 @@ def accepted(data, **rules):
     assert image.format in ("JPEG", "MPO")
     assert (*image.size, len(image.getbands())) == verdict[1:4]
     assert (verdict.note is None) == (verdict.data == data)
-    assert judge(verdict.data, ImageRules(**rules)) == verdict._replace(note=None)
+    assert judge(verdict.data, ImageRules(**rules)) == verdict._replace(note=None, reshaped=None)
     return verdict
 
 
@@ -39,7 +39,7 @@ def decode_in_tensorflow(verdict):
     """Raise unless both decoders take the record. libjpeg's warnings go to file descriptor 2."""
     import tensorflow as tf
 
-    data, width, height, channels, _ = verdict
+    data, width, height, channels = verdict[:4]
     assert tf.io.decode_jpeg(data).shape == (height, width, channels)
     window = [height // 2, width // 2, height - height // 2, width - width // 2]
     assert tf.io.decode_and_crop_jpeg(data, window, channels=3).shape == (*window[2:], 3)
