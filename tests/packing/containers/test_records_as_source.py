@@ -48,6 +48,14 @@ def test_hugging_face_keeps_its_keys_class_numbers_and_splits(source, dest):
     assert_mends(dest)
 
 
+def test_a_file_that_is_missing_from_a_numbered_set_is_pointed_out(source, dest):
+    names = ["train-00000-of-00003", "train-00002-of-00003", "test-00000-of-00001"]
+    files = {f"{name}.parquet": rows(range(3 * n, 3 * n + 3)) for n, name in enumerate(names)}
+    write_tree(source, {name: hugging_face(its, label=NAMES) for name, its in files.items()})
+    [warning] = [w for w in inline.pack(source / "*.parquet", dest).warnings if "download" in w]
+    assert "only 2 of the 3 files of train." in warning
+
+
 @pytest.mark.parametrize("path", [None, "same.jpg"])
 def test_records_without_names_of_their_own_are_keyed_by_place(path, source, dest):
     write_tree(source, {"a.parquet": hugging_face(rows(range(3), path), label=NAMES)})

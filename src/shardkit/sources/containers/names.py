@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -150,3 +151,15 @@ def splits_named(files: Sequence[str], folder: str) -> list[str] | None:
 def _split_word(file: str) -> str:
     """Return the last usual word, so that `test_data-train.tar` is train. Empty if none."""
     return str(["", *_SPLIT_WORD.findall(file.lower())][-1])
+
+
+def incomplete_sets(files: Iterable[str]) -> list[str]:
+    """Warn where names such as train-00002-of-00004 promise more files than there are."""
+    numbered = (re.match(r"(.*)-\d+-of-(\d{1,9})", file) for file in files)
+    sets = Counter((its[1], int(its[2])) for its in numbered if its)
+    return [
+        f"The source has only {count:,} of the {promised:,} files of {stem}. If the download is "
+        "incomplete, add the others with --append."
+        for (stem, promised), count in sets.items()
+        if count < promised
+    ]

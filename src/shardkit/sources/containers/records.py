@@ -85,7 +85,7 @@ class RecordsSource:
         inventory.table = with_places(inventory.table, members, rows_of(inventory.table))
         inventory.roles["path"] = origin
         inventory.roles |= {"split": "the names of the files"} if by_files else {}
-        inventory.warnings += warnings
+        inventory.warnings += warnings + names.incomplete_sets(self.containers.names())
         if options.dry_run:
             self.containers.add_forecast(inventory)
         return inventory
