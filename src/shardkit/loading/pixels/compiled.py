@@ -65,7 +65,7 @@ class Kernel:
             INTERPOLATIONS.index(target.interpolation),
             target.exact,
             target.channels_first,
-            _MAY_GO_DOWN_FIRST,
+            _MAY_GO_DOWN_FIRST and not target.exact,
             out.itemsize,
             values.ctypes.data,
         )

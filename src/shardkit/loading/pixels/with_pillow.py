@@ -35,9 +35,15 @@ def decode_into(
                 scale = drafted[1][2] / width
         # Grey is resized before it becomes RGB: the same pixels for a third of the work.
         image = stored if stored.mode in ("L", "RGB") else stored.convert("RGB")
+        resampling = Image.Resampling[target.interpolation.upper()]
+        if target.exact:
+            # Across first, as Pillow resizes a whole picture unless it is very tall. For a box it
+            # may choose the other order, which clips a bicubic filter's overshoot differently.
+            image = image.resize((target.width, height), resampling, (left, 0, right, height))
+            left, right = 0, target.width
         image = image.resize(
             (target.width, target.height),
-            Image.Resampling[target.interpolation.upper()],
+            resampling,
             (left * scale, top * scale, right * scale, bottom * scale),
         )
     if mirrored:
