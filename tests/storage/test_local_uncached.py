@@ -80,3 +80,9 @@ def test_damage_and_a_missing_file_show_in_their_turn(store, direct_reads, tmp_p
     assert [n for n in range(8) if next(reads).suspect] == [2, 7]
     with pytest.raises(NotFound):
         next(reads)
+
+
+def test_a_range_without_a_checksum_is_read_once(store, direct_reads):
+    unchecked = [excerpt._replace(crc_before=0, crc_after=0) for excerpt in EXCERPTS]
+    assert [parts.contents for parts in store.read_excerpts(unchecked)] == [e[0] for e in EXPECTED]
+    assert (len(direct_reads), store.traffic.bytes) == (8, len(DATA))

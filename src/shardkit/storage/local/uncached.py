@@ -118,7 +118,7 @@ class UncachedReader:
         lead = excerpt.start % _ALIGNMENT
         data = memoryview(buffer)[lead : lead + excerpt.length]
         if extend(excerpt.crc_before, data) != excerpt.crc_after:
-            return excerpt.cut(self._read_as_usual(excerpt))  # damage is reported in one way
+            return excerpt.cut(bytes(data))  # damaged, or a range that has no checksum of its own
         base, pairs = excerpt.start - lead, zip(excerpt.offsets, excerpt.sizes, strict=True)
         contents = [buffer[(first := at - base) : first + size] for at, size in pairs]
         self._buffers.append(buffer)
