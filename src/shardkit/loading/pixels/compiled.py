@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL
 from numpy.typing import NDArray
 
 from shardkit.loading.pixels.target import Target
+from shardkit.loading.pixels.with_pillow import MAY_GO_DOWN_FIRST
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
-
-# Before version 13, Pillow resizes across first. The kernel rounds as the installed one does.
-_MAY_GO_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 class _Target(ctypes.Structure):
@@ -65,7 +62,7 @@ class Kernel:
             INTERPOLATIONS.index(target.interpolation),
             target.exact,
             target.channels_first,
-            _MAY_GO_DOWN_FIRST and not target.exact,
+            MAY_GO_DOWN_FIRST,
             out.itemsize,
             values.ctypes.data,
         )

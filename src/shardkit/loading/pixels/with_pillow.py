@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from shardkit.loading.pixels.target import Target
+
+# Before version 13, Pillow always resizes across first.
+MAY_GO_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 def decode_into(
@@ -37,10 +41,16 @@ def decode_into(
         image = stored if stored.mode in ("L", "RGB") else stored.convert("RGB")
         resampling = Image.Resampling[target.interpolation.upper()]
         if target.exact:
-            # Across first, as Pillow resizes a whole picture unless it is very tall. For a box it
-            # may choose the other order, which clips a bicubic filter's overshoot differently.
-            image = image.resize((target.width, height), resampling, (left, 0, right, height))
-            left, right = 0, target.width
+            # The order of the two passes shows in the pixels. Take the one that Pillow takes for
+            # the whole picture, of which this box is a crop.
+            to_width = int(target.width * width / (right - left) + 0.5)
+            to_height = int(target.height * height / (bottom - top) + 0.5)
+            if MAY_GO_DOWN_FIRST and height - to_height > max(2 * (width - to_width), 0):
+                image = image.resize((width, target.height), resampling, (0, top, width, bottom))
+                top, bottom = 0, target.height
+            else:
+                image = image.resize((target.width, height), resampling, (left, 0, right, height))
+                left, right = 0, target.width
         image = image.resize(
             (target.width, target.height),
             resampling,

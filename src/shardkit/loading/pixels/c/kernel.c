@@ -85,9 +85,15 @@ static bool decode(Workspace *work, uint8_t *out, const uint8_t *data, size_t si
         convert_colour(jpeg, &pixels, &work->decoded);
     if (!decoded) return false;
 
-    /* Each pass rounds, so their order shows in the result. This is Pillow's rule for it. */
-    bool down_first = target->may_go_down_first &&
-                      height - target->height > MAX(2 * (width - target->width), 0);
+    /* Each pass rounds, so their order shows in the result. This is Pillow's rule for it.
+     * An exact box is a crop of the whole picture's resize, so that one's size decides. */
+    double to_width = target->width, to_height = target->height;
+    if (target->exact) {
+        to_width = (long long)(MIN(to_width * width / (box[2] - box[0]), 1e9) + 0.5);
+        to_height = (long long)(MIN(to_height * height / (box[3] - box[1]), 1e9) + 0.5);
+    }
+    bool down_first =
+        target->may_go_down_first && height - to_height > MAX(2 * (width - to_width), 0);
     bool resized = down_first ? resize_down(&pixels, down, &work->halfway) &&
                                     resize_across(&pixels, across, &work->resized, &work->scratch)
                               : resize_across(&pixels, across, &work->halfway, &work->scratch) &&

@@ -10,7 +10,7 @@
 /* The same as _Target in compiled.py. */
 typedef struct {
     int32_t height, width, filter, exact, channels_first;
-    int32_t may_go_down_first; /* whether with_pillow.py ever does that pass first */
+    int32_t may_go_down_first; /* whether the installed Pillow ever does that pass first */
     int32_t value_bytes;       /* 1, 2 or 4 */
     const void *values;        /* to store for each level, as [3][256]; not used for single bytes */
 } Target;
