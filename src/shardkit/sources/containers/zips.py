@@ -31,7 +31,7 @@ _LOCATOR_BYTES = 20  # between the two
 _ENTRY = struct.Struct("<4sxB2xHH4xIIIHHH4xII")
 _LOCAL = struct.Struct("<4s4xH16xHH")  # signature, method, the lengths of name and extra field
 _LONGEST_LOCAL = _LOCAL.size + 2 * 0xFFFF
-_IN_ZIP64 = 0xFFFFFFFF
+_IN_ZIP64, _WRAP = 0xFFFFFFFF, 1 << 32
 _ZIP64_FIELD, _UNICODE_FIELD = 0x0001, 0x7075
 _STORED, _DEFLATED, _ENCRYPTED, _UTF8, _UNIX = 0, 8, 1, 1 << 11, 3
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
@@ -47,13 +47,16 @@ def listing_columns(location: str, reading: Reading) -> dict[str, pa.Array]:
     """Return the columns of the listing that differ from member to member."""
     with open_container(location, reading.access) as file:
         start, size, shift = _find_directory(file, location)
+        # macOS uses no ZIP64. It drops the high bits of each number, the directory's offset too.
+        wraps = shift > 0 and shift % _WRAP == 0
         file.seek(start)
-        entries = _entries(Window(file, size).buffered(), location, reading.encoding)
+        entries = _entries(Window(file, size).buffered(), location, reading.encoding, wraps)
         batches = []
         while rows := list(islice(entries, 16_384)):
             batches.append(pa.record_batch(list(zip(*rows, strict=True)), schema=_ROW))
         table = pa.Table.from_batches(batches, _ROW)
-        starts, stored = table["start"].to_numpy() + shift, table["stored"].to_numpy()
+        starts, stored = table["start"].to_numpy(), table["stored"].to_numpy()
+        starts = _unwrapped(starts, stored, start, location) if wraps else starts + shift
         # Only a member's own header says how long that header is, so read up to the next member.
         order = starts.argsort()
         spans = np.empty_like(starts)
@@ -111,8 +114,26 @@ def _find_directory(file: BinaryIO, location: str) -> tuple[int, int, int]:
     return start, size, start - offset
 
 
+def _unwrapped(starts: np.ndarray, stored: np.ndarray, end: int, location: str) -> np.ndarray:
+    """Return the offsets of which `starts` has the low 32 bits. The directory lies at `end`.
+
+    Each member is taken to lie at the first place after the one before it that has those bits. If
+    that leads to the directory, no other reading is possible.
+    """
+    lengths = np.append(0, stored)
+    steps = np.diff(starts, prepend=0, append=end)
+    offsets: np.ndarray = np.cumsum(lengths + (steps - lengths) % _WRAP)
+    if offsets[-1] != end:
+        raise ShardkitError(
+            f"{location} is over 4 GB without ZIP64, as macOS makes zips, and does not say where "
+            "its members lie: one of them seems to be over 4 GB itself. Unpack it on a Mac, with a "
+            "double click or `ditto -x -k`, and give the folder."
+        )
+    return offsets[:-1]
+
+
 def _entries(
-    directory: BinaryIO, location: str, encoding: str | None
+    directory: BinaryIO, location: str, encoding: str | None, wraps: bool
 ) -> Iterator[tuple[str, int, int, int, int, bool]]:
     while head := directory.read(_ENTRY.size):
         if len(head) < _ENTRY.size or not head.startswith(b"PK\x01\x02"):
@@ -135,7 +156,7 @@ def _entries(
                 f"{name} in {location} is compressed with {_METHODS.get(method, 'a rare method')}, "
                 "and only stored and deflated members are read. Unpack it, and give the folder."
             )
-        if _IN_ZIP64 in (size, stored, start):
+        if _IN_ZIP64 in (size, stored, start) and not wraps:
             size, stored, start = _widened((size, stored, start), extra, location)
         is_link = system == _UNIX and stat.S_ISLNK(mode >> 16)
         yield names.tidy(name), size, _version(crc), start, stored, is_link
