@@ -293,3 +293,42 @@ def test_a_name_that_nearly_matches_its_file_is_pointed_out(source, dest):
     summary = pack(saved(source / "instances.json", document), dest, max_skipped=1)
     assert skipped(dest) == {"0.png": "missing"}
     assert "--loose-paths" in "".join(summary.warnings)
+
+
+def images_only(numbers):
+    return {"images": instances(numbers)["images"]}
+
+
+def without_objects(folder, numbers, name):
+    return saved(coco(folder, numbers, name), instances(numbers) | {"annotations": []})
+
+
+@pytest.mark.parametrize("labels", [None, "none"])
+def test_a_file_of_only_negatives_gives_what_one_file_of_all_would(source, tmp_path, labels):
+    fields = {"area": 3, "segmentation": [[1, 2, 3, 4, 5, 6]], "keypoints": [1, 2, 2]}
+    first = coco(source, range(3), **fields)
+    negatives = without_objects(source, [3, 4], "negatives.json")
+    whole = saved(source / "all.json", instances(range(3), **fields) | images_only(range(5)))
+    options = {"resize": 32, "labels": labels}
+    pack(whole, tmp_path / "whole", **options)
+    pack([first, negatives], tmp_path / "both", **options)
+    pack(first, tmp_path / "appended", **options)
+    assert pack(negatives, tmp_path / "appended", append=True).warnings == []
+    assert pack(negatives, tmp_path / "appended").status == "up_to_date"
+    expected = records(tmp_path / "whole")
+    assert (expected["4.jpg"].meta["boxes"], expected["4.jpg"].meta["box_frame"]) == ([], [48, 32])
+    assert records(tmp_path / "both") == records(tmp_path / "appended") == expected
+
+
+def test_an_empty_file_of_a_split_without_objects_stays_unannotated(source, dest):
+    pack([coco(source, range(3), "train.json"), without_objects(source, [3], "test.json")], dest)
+    pack(without_objects(source, [4], "more.json"), dest, append=True, split_name="test")
+    test = shardkit.open_dataset(dest)["test"]
+    assert [(r.labels, r.meta.get("boxes")) for r in test] == [(None, None)] * 2
+
+
+def test_a_file_without_annotations_is_not_taken_for_negatives(source, dest):
+    pack(coco(source, range(3)), dest)
+    bare = saved(coco(source, [3], "more.json"), images_only([3]))
+    with pytest.raises(UsageError, match=r'"annotations": \[\].*--split-name'):
+        pack(bare, dest, append=True)

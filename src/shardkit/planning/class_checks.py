@@ -136,10 +136,13 @@ def check_splits(
     for split, now in present.items():
         unlabelled = -1 in now
         if now and split in stored and unlabelled != (-1 in stored[split]):
+            advice = "Say how to label them (--labels, --label-pattern, --image-root)"
+            if unlabelled and LABEL_SETS in found.meta:
+                advice += ', give a COCO file of negatives "annotations": []'
             raise UsageError(
                 f"The split {split} has {'labels' if unlabelled else 'no labels'} and the new "
-                f"images have {'none' if unlabelled else 'some'}. Say how to label them (--labels, "
-                "--label-pattern, --image-root), or add them as another split with --split-name."
+                f"images have {'none' if unlabelled else 'some'}. {advice}, or add them as another "
+                "split with --split-name."
             )
     trained = _trained(present) | _trained(stored)
     if trained and (unseen := sorted(set[int]().union(*present.values()) - trained - {-1})):

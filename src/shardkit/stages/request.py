@@ -49,8 +49,8 @@ def run_of(job: Job, base: Manifest | None) -> Run:
     else:
         options = recorded_options.inherit(job.options, job.sources, base, None)
         source = detect.open_source(job.sources, options, job.options, job.table, spool)
-        if in_force := getattr(source, "in_force", None):  # COCO's objects imply --multi-label
-            options = in_force(base)
+        if fit_to := getattr(source, "fit_to", None):  # COCO's objects imply --multi-label
+            options = fit_to(job.store, base)
         if source.kind == "list":
             from shardkit.sources.many_lists import divided_if_long  # which loads the readers
 

@@ -3,6 +3,9 @@
 A file's name says its split. Files of one split are joined by their images' paths, and the images
 are found as those of a list are. The categories become the classes, and an image is labelled with
 those of its objects, as under --multi-label.
+
+A file whose `annotations` are empty has two readings. If its split has objects, here or in the
+dataset, its images show none. Otherwise it is a test set, whose images are not annotated.
 """
 
 from __future__ import annotations
@@ -21,16 +24,18 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.format.keys import META_PREFIX
+from shardkit.format.annotation_columns import BOXES, CATEGORIES
+from shardkit.format.keys import LABEL_SETS, META_PREFIX
 from shardkit.format.manifest import Manifest
 from shardkit.options import PackOptions
+from shardkit.reading.key_tables import commit_keys
 from shardkit.sources.annotations import coco_columns, coco_file
 from shardkit.sources.annotations.coco_file import CATEGORY, CocoFile, Image
 from shardkit.sources.base import SPLIT_FOLDERS, Inventory, refuse_options
 from shardkit.sources.containers.names import list_files
 from shardkit.sources.folder_layout import split_in
 from shardkit.sources.lists import TableSource, files
-from shardkit.storage import is_remote, open_store, relative_to
+from shardkit.storage import Store, is_remote, open_store, relative_to
 from shardkit.text import counted, some
 
 _UNUSED = (
@@ -119,12 +124,16 @@ class CocoSource:
         self._labelled = options.labels != "none" and any(
             image.objects for file in parsed for image in file.images
         )
+        self._has_empty_file = any(file.is_empty for file in parsed)
+        self._annotated: set[str] = set()  # the dataset's splits that have objects
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_parsed": None}
 
-    def in_force(self, base: Manifest | None) -> PackOptions:
-        """Return the options with --multi-label, which objects imply. `base` is the dataset."""
+    def fit_to(self, store: Store, base: Manifest | None) -> PackOptions:
+        """Take note of the dataset. Return the options with --multi-label, which objects imply."""
+        if base and self._has_empty_file:
+            self._annotated = _annotated_splits(store, base)
         if not self._labelled:
             return self.options
         if base and not base.multi_label:
@@ -157,7 +166,8 @@ class CocoSource:
         options = self.options
         warnings = [warning for file in parsed for warning in file.warnings]
         splits = _splits(self._named, options, warnings)
-        placed = _joined([(f, self._folder_of(f, warnings), splits[f.name]) for f in parsed])
+        parts = [(file, self._folder_of(file, warnings), splits[file.name]) for file in parsed]
+        placed = _joined(parts, self._annotated)
         found = self._find(list(placed))
         rows, images = found.table.drop_columns(META_PREFIX + _POSITION), list(placed.values())
         images = [images[at] for at in found.table[META_PREFIX + _POSITION].to_pylist()]
@@ -169,7 +179,8 @@ class CocoSource:
         found.roles = {"path": f"file_name, under {self.root}"}
         if set(splits.values()) != {"train"}:
             found.roles["split"] = "the names of the files"
-        if self._labelled:
+        has_objects = any(image.objects is not None for image in described)
+        if self._labelled or (has_objects and options.multi_label and options.labels != "none"):
             found.classes = list(dict.fromkeys(name for file in parsed for name in file.classes))
             found.roles["label"] = "the categories of each image's objects"
             rows = rows.append_column("labels", _labels(images, found.warnings))
@@ -276,8 +287,27 @@ def _split_of_folder(name: str) -> str | None:
     return word if word in SPLIT_FOLDERS else None
 
 
-def _joined(parts: Sequence[tuple[CocoFile, str, str]]) -> dict[str, tuple[str, Image]]:
-    """Take each file with its folder and split. Return each image and its split, by its path."""
+def _annotated_splits(store: Store, base: Manifest) -> set[str]:
+    """Return the splits of a dataset whose records say which objects they show."""
+    names = [META_PREFIX + name for name in (BOXES, CATEGORIES, *[LABEL_SETS] * base.multi_label)]
+    return {
+        split
+        for commit in base.commits
+        for rows in commit_keys(store, commit, ["split", *names])
+        for values in rows.drop_columns("split").columns
+        for split in rows["split"].filter(values.is_valid()).unique().to_pylist()
+    }
+
+
+def _joined(
+    parts: Sequence[tuple[CocoFile, str, str]], annotated: set[str]
+) -> dict[str, tuple[str, Image]]:
+    """Take each file with its folder and split. Return each image and its split, by its path.
+
+    `annotated` are the splits that have objects in the dataset.
+    """
+    annotated = annotated | {s for file, _, s in parts if any(i.objects for i in file.images)}
+    negatives = []
     placed: dict[str, tuple[str, Image]] = {}
     first: dict[str, str] = {}
     spellings: dict[str, str] = {}
@@ -299,6 +329,10 @@ def _joined(parts: Sequence[tuple[CocoFile, str, str]]) -> dict[str, tuple[str, 
                 )
             if other is not image:
                 _merge(other, image, both)
+            if file.is_empty and split in annotated:
+                negatives.append(other)
+    for image in negatives:
+        image.objects = image.objects or []  # another file may have some for it
     return placed
 
 

@@ -24,6 +24,7 @@ Maker = Callable[[], Typed]
 
 _RENAMED = {"id": "annotation_ids", "category_id": "category_ids"}
 _USUAL = {"bbox", CATEGORY, "area", "iscrowd", "segmentation", "keypoints"}
+_OF_OBJECTS = (*names.MEASURED, names.CATEGORIES, names.CROWDS, *_RENAMED.values())
 _SLACK = 1.5  # pixels by which rounding may push a box past the edge
 
 
@@ -75,6 +76,9 @@ def _makers(images: Sequence[Image], known: Mapping[str, str]) -> dict[str, Make
     if any_has("keypoints"):
         points = each(lambda its: its.get("keypoints"))
         makers[names.KEYPOINTS] = partial(_inferred, names.KEYPOINTS, points, "json")
+    if not fields and any(image.objects == [] for image in images):  # an append of negatives
+        for name in filter(known.__contains__, _OF_OBJECTS):
+            makers[name] = partial(_inferred, name, (its.objects for its in images), known[name])
     sizes = [_size(image) for image in images]
     if makers.keys() & names.MEASURED:
         drawn = (None if i.objects is None else size for i, size in zip(images, sizes, strict=True))

@@ -49,6 +49,7 @@ class CocoFile:
     name: str
     images: list[Image]
     classes: list[str]  # in the order of their ids
+    is_empty: bool  # its `annotations` are [], as in a file of negatives and in some test sets
     warnings: list[str] = field(default_factory=list)
 
 
@@ -112,7 +113,7 @@ def _cut_from_annotations(document: Entry) -> int:
 
 
 def _read(name: str, document: Entry, polygons: Sequence[bytes]) -> CocoFile:
-    found = CocoFile(name, [], [])
+    found = CocoFile(name, [], [], is_empty=document.get("annotations") == [])
     by_id: dict[str, Image] = {}
     check_count(len(document["images"]))
     for entry in _entries(name, document, "images", "id"):

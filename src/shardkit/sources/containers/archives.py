@@ -192,7 +192,7 @@ class ImagesInArchives:
         self._source, self._archives = source, archives
         self.kind, self.root = source.kind, source.root
         self.containers, self.list_part = archives.containers, archives.containers.list_part
-        self.in_force = getattr(source, "in_force", None)
+        self.fit_to = getattr(source, "fit_to", None)
 
     def signature(self) -> str:
         return f"{self._source.signature()} {self.containers.signature()}"
