@@ -8,6 +8,7 @@ import sys
 import pytest
 from google_crc32c import value as crc32c
 
+from shardkit.engines.local.engine import planners
 from shardkit.storage import Access, Excerpt, available_cores, machine, open_store
 from shardkit.storage.local import sources
 from tests.support.sources import write_tree
@@ -45,15 +46,43 @@ CASES = {
 }
 
 
+def in_cgroups(tmp_path, monkeypatch, mounts, root, groups, files):
+    files = files | {"mountinfo": mounts.format(root=root, top=tmp_path), "cgroup": groups}
+    write_tree(tmp_path, {name: text.encode() for name, text in files.items()})
+    monkeypatch.setattr(machine, "_PROC", tmp_path)
+
+
 @pytest.mark.parametrize(("mounts", "root", "groups", "files", "cores"), CASES.values(), ids=CASES)
 def test_cores_are_limited_by_the_tightest_cgroup(
     tmp_path, monkeypatch, mounts, root, groups, files, cores
 ):
-    files = files | {"mountinfo": mounts.format(root=root, top=tmp_path), "cgroup": groups}
-    write_tree(tmp_path, {name: text.encode() for name, text in files.items()})
-    monkeypatch.setattr(machine, "_PROC", tmp_path)
+    in_cgroups(tmp_path, monkeypatch, mounts, root, groups, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert available_cores() == cores
+
+
+GIB = 1 << 30
+V1_MEMORY = V1 + "33 20 0:29 {root} {top}/mem rw - cgroup cgroup rw,memory\n"
+V1_LIMIT = "mem/a/memory.limit_in_bytes"
+
+
+@pytest.mark.parametrize(
+    ("mounts", "groups", "files", "at_once"),
+    [
+        (V2, "0::/", {"v2/memory.max": "max\n"}, 17),
+        (V2, "0::/", {"v2/memory.max": f"{8 * GIB}\n"}, 2),
+        (V2, "0::/", {"v2/memory.max": f"{GIB}\n"}, 1),
+        (V2, "0::/a/b", {"v2/a/memory.max": f"{12 * GIB}", "v2/a/b/memory.max": f"{32 * GIB}"}, 3),
+        (V1_MEMORY, "6:memory:/a\n4:cpu,cpuacct:/b", {V1_LIMIT: f"{16 * GIB}\n"}, 4),
+        (V1_MEMORY, "6:memory:/a", {V1_LIMIT: "9223372036854771712\n"}, 17),  # no limit
+    ],
+)
+def test_planning_tasks_fit_the_tightest_memory_limit(
+    tmp_path, monkeypatch, mounts, groups, files, at_once
+):
+    in_cgroups(tmp_path, monkeypatch, mounts, "/", groups, files)
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 16 << 20, "SC_PAGE_SIZE": 4096}.get)
+    assert planners() == at_once
 
 
 def test_without_proc_or_affinity_every_core_counts(tmp_path, monkeypatch):

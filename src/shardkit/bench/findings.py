@@ -10,9 +10,9 @@ from statistics import median
 
 from shardkit.bench.cases import READERS, Case, Settings
 from shardkit.bench.results import Comparison, Resizing, Scope, of_work
-from shardkit.bench.sample import memory_bytes
 from shardkit.loading.pixels import why_slow
 from shardkit.pages.numbers import percent, ratio
+from shardkit.storage import memory_bytes
 from shardkit.text import format_size
 
 _SHORT_TRIAL_SECONDS = 0.05

@@ -28,13 +28,13 @@ from shardkit.bench.raw_files import container_of, first_pack, largest_split, ma
 from shardkit.bench.report import claim_folder, write_report
 from shardkit.bench.resizing import try_resizing, would_shrink
 from shardkit.bench.results import Benchmark, Comparison, NotRun, Resizing, Scope, compare, of_work
-from shardkit.bench.sample import Sample, Target, memory_bytes
+from shardkit.bench.sample import Sample, Target
 from shardkit.bench.trials import CannotRun, Timer
 from shardkit.bench.with_python import PythonReader
 from shardkit.errors import ShardkitError
 from shardkit.progress import Progress, reporting
 from shardkit.reading.manifests import load_manifest
-from shardkit.storage import Access, available_cores, open_store
+from shardkit.storage import Access, available_cores, memory_bytes, open_store
 from shardkit.text import format_size
 
 _FIRST_LOOK = 32  # raw files checked before anything is timed or written

@@ -29,7 +29,7 @@ from shardkit.format.manifest import Checksum, Manifest
 from shardkit.reading.index import Index
 from shardkit.reading.key_tables import commit_keys
 from shardkit.reading.shards import Shards
-from shardkit.storage import Store, Traffic, is_remote
+from shardkit.storage import Store, Traffic, is_remote, memory_bytes
 from shardkit.storage.threads import map_ahead
 
 T = TypeVar("T")
@@ -40,10 +40,6 @@ MOST_BYTES = 2_000_000_000
 _SIDE_BY_SIDE = 8  # shards that even a small trial spreads over, so that readers can overlap them
 _MOST_SHARDS = 128
 _KEY_GROUPS = 8  # of the key table: the bound on looking up the sizes of converted images
-
-
-def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)

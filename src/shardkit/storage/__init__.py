@@ -1,7 +1,12 @@
 """One small interface over local disk and Cloud Storage."""
 
 from shardkit.storage.locations import canonical, is_remote, open_file, open_store, relative_to
-from shardkit.storage.machine import available_cores, release_freed_memory, reuse_freed_memory
+from shardkit.storage.machine import (
+    available_cores,
+    memory_bytes,
+    release_freed_memory,
+    reuse_freed_memory,
+)
 from shardkit.storage.store import (
     REMOTE_READ_BYTES,
     WORK,
@@ -32,6 +37,7 @@ __all__ = [
     "canonical",
     "escape_name",
     "is_remote",
+    "memory_bytes",
     "open_file",
     "open_store",
     "relative_to",

@@ -1,4 +1,4 @@
-"""What this process may use of its machine: how many cores, and hints to the allocator."""
+"""What this process may use of its machine: cores and memory, and hints to the allocator."""
 
 from __future__ import annotations
 
@@ -20,12 +20,18 @@ def available_cores() -> int:
     A pod that is limited to 2 CPUs still sees all 64 cores of its node. A limit of 2.5 counts as 3.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [limit for folder in _cgroups() if (limit := _cpu_limit(folder))]
+    limits = [limit for folder in _cgroups("cpu") if (limit := _cpu_limit(folder))]
     return min([cores or 1, *limits])
 
 
-def _cgroups() -> Iterator[Path]:
-    """Yield the folder of this process's CPU cgroup and of each above it. See cgroups(7)."""
+def memory_bytes() -> int:
+    """Return the size of the machine's memory, or its container's limit if that is lower."""
+    limits = [limit for folder in _cgroups("memory") if (limit := _memory_limit(folder))]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield the folder of this process's cgroup and of each above it. See cgroups(7)."""
     try:
         groups = os.fsdecode((_PROC / "cgroup").read_bytes())
         mounts = os.fsdecode((_PROC / "mountinfo").read_bytes())
@@ -33,7 +39,8 @@ def _cgroups() -> Iterator[Path]:
         return
     for group_pattern, mount_pattern in (
         (r"^0::(.*)", r"cgroup2 "),
-        (r"^\d+:(?:\S*,)?cpu(?:,[^:]*)?:(.*)", r"cgroup \S+ \S*\bcpu\b"),  # version 1
+        # Version 1 has a tree for each controller.
+        (rf"^\d+:(?:\S*,)?{controller}(?:,[^:]*)?:(.*)", rf"cgroup \S+ \S*\b{controller}\b"),
     ):
         if not (group := re.search(group_pattern, groups, re.M)):
             continue
@@ -51,6 +58,13 @@ def _cpu_limit(cgroup: Path) -> int | None:
             quota, period = map(int, " ".join((cgroup / n).read_text() for n in files).split())
             if quota > 0 and period > 0:
                 return math.ceil(quota / period)
+    return None
+
+
+def _memory_limit(cgroup: Path) -> int | None:
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no limit is "max" in version 2, and huge in version 1
+            return int((cgroup / name).read_text())
     return None
 
 

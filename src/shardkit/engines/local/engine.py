@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,6 +23,7 @@ from shardkit.stages.plan import Round, plan_here, shelf_for
 from shardkit.stages.shelf import Shelf
 from shardkit.stages.summary import Summary
 from shardkit.stages.write import WriteTask, write_shard, write_tasks
+from shardkit.storage import memory_bytes
 
 # A shard that shows no progress for this long is written again, with each image in quarantine.
 STALL_SECONDS = 120.0
@@ -67,8 +67,8 @@ def _run_round(pool: Pool, progress: Progress, step: Round) -> list[Any]:
 
 
 def planners() -> int:
-    """Return how many planning tasks this machine's memory holds at once."""
-    return max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _PLANNER_BYTES)
+    """Return how many planning tasks the memory of this machine, or container, holds at once."""
+    return max(1, memory_bytes() // _PLANNER_BYTES)
 
 
 @contextmanager
