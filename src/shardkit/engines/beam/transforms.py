@@ -7,6 +7,7 @@ and its run passes through the three rounds untouched.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
 from shardkit.engines.beam import dataflow, steps
-from shardkit.engines.beam.host import host_of
+from shardkit.engines.beam.host import Host, host_of
 from shardkit.engines.beam.reports import report, report_failure
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
@@ -202,24 +203,37 @@ class Begin(_Step):
             yield from [begun] if isinstance(begun, ShardkitError) else begun
 
 
-class ListSource(_Step):
+class _TaskStep(_Step):
+    """Runs each task as it comes. With a host, it hands that a whole bundle's tasks at once."""
+
+    task_type: type
+
+    def run(self, tasks: list[Any], host: Host | None) -> list[Any]:
+        raise NotImplementedError
+
     def process(self, element: Any) -> Iterator[Any]:
-        if not isinstance(element, steps.ListTask):
+        if not isinstance(element, self.task_type):
             yield element
         elif host_of(self.job):
             self.held.append(element)
         else:
-            yield from self._counted(lambda: [steps.list_parts(self.job, element)])
+            yield from self._outcomes([element], None)
 
     def finish_bundle(self) -> Iterator[Any]:
         if self.held and (host := host_of(self.job)):
-            listed = self._counted(lambda: list(host.list_all(self.held)))
-            yield from map(GlobalWindows.windowed_value, listed)
+            yield from map(GlobalWindows.windowed_value, self._outcomes(self.held, host))
 
-    def _counted(self, listing: Callable[[], list[tuple[steps.Listed, int]]]) -> list[Any]:
-        results = steps.or_refusal(listing)
-        if isinstance(results, ShardkitError):
-            return [results]
+    def _outcomes(self, tasks: list[Any], host: Host | None) -> list[Any]:
+        results = steps.or_refusal(self.run, tasks, host)
+        return [results] if isinstance(results, ShardkitError) else results
+
+
+class ListSource(_TaskStep):
+    task_type = steps.ListTask
+
+    def run(self, tasks: list[Any], host: Host | None) -> list[Any]:
+        here = partial(steps.list_parts, self.job)
+        results = list(host.list_all(tasks) if host else map(here, tasks))
         _count("files_listed", sum(files for _, files in results))
         return [listed for listed, _ in results]
 
@@ -262,20 +276,11 @@ class Plan(_Step):
             yield from planned
 
 
-class PlanPart(_Step):
-    def process(self, element: Any) -> Iterator[Any]:
-        if not isinstance(element, steps.PlanTask):
-            yield element
-        elif host_of(self.job):
-            self.held.append(element)
-        else:
-            yield steps.or_refusal(steps.plan_task, element)
+class PlanPart(_TaskStep):
+    task_type = steps.PlanTask
 
-    def finish_bundle(self) -> Iterator[Any]:
-        if self.held and (host := host_of(self.job)):
-            done = steps.or_refusal(host.plan_all, self.held)
-            results = [done] if isinstance(done, ShardkitError) else done
-            yield from map(GlobalWindows.windowed_value, results)
+    def run(self, tasks: list[Any], host: Host | None) -> list[Any]:
+        return host.plan_all(tasks) if host else list(map(steps.plan_task, tasks))
 
 
 class WriteShard(_Step):
