@@ -7,19 +7,10 @@ import numpy as np
 from PIL import Image
 
 import shardkit
+from tests.support.awkward import STORED_AS
 from tests.support.sources import write_tree
 
 CATEGORIES = [{"id": 7, "name": "owl"}, {"id": 2, "name": "dog"}, {"id": 90, "name": "ant"}]
-# For each EXIF orientation, what makes the file's pixels from the upright ones.
-_STORED = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
 
 
 def picture(box, size=(96, 64), orientation=1, kind="JPEG"):
@@ -27,7 +18,7 @@ def picture(box, size=(96, 64), orientation=1, kind="JPEG"):
     image, exif = Image.new("L", size), Image.Exif()
     image.paste(255, (box[0], box[1], box[0] + box[2], box[1] + box[3]))
     if orientation > 1:
-        image, exif[0x0112] = image.transpose(_STORED[orientation]), orientation
+        image, exif[0x0112] = image.transpose(STORED_AS[orientation]), orientation
     image.save(buffer := io.BytesIO(), kind, exif=exif)
     return buffer.getvalue()
 
