@@ -28,16 +28,20 @@ def test_the_examples_run(page, tmp_path, gcs):
     write_tree(tmp_path / "more-photos", {"cat/a.jpg": jpeg(1), "dog/b.jpg": jpeg(2)})
     if page == "format.md":
         inline.pack(tmp_path / "photos", tmp_path / "shards")
+    text = PAGES[page].read_text()
     for language, code in examples(page):
-        code = re.sub(r"(shardkit bench .*)", r"\1 --seconds 2 --readers python", code)
-        run(language, code, tmp_path)
+        quick = re.sub(r"(shardkit bench .*)", r"\1 --seconds 2 --readers python", code)
+        printed = run(language, quick, tmp_path).replace(str(tmp_path), "/data").splitlines()
+        # A block of text right below an example is its output.
+        for shown in re.findall(rf"{re.escape(code)}```\n\n```text\n(.*?)```", text, re.S):
+            assert {line for line in shown.splitlines() if line.strip() != "..."} <= set(printed)
 
 
 def test_the_reference_names_every_flag_and_public_name():
     page = PAGES["reference.md"].read_text()
     commands = app.commands
     flags = {name for c in commands.values() for p in c.params for name in p.opts if "--" in name}
-    assert set(re.findall(r"--[a-z-]*[a-z]", page)) == flags | {"--version"}
+    assert set(re.findall(r"--[a-z-]*[a-z]", page)) == flags | {"--help", "--version"}
     assert [name for name in [*shardkit.__all__, *commands] if f"`{name}" not in page] == []
     assert all(getattr(shardkit, name) for name in shardkit.__all__)
 

@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 
 import shardkit
 from tests.support import inline
+from tests.support.manual import ROOT, blocks
 from tests.support.sources import jpeg, write_tree
 
 FORK = {"multiprocessing_context": "fork"}
@@ -29,8 +30,11 @@ V1 = v1.Compose([v1.RandomResizedCrop(16), v1.RandAugment(), v1.ToTensor()])
 
 
 def with_albumentations(image):
-    ALBUMENTATIONS.set_random_seed(random.getrandbits(32))
-    return ALBUMENTATIONS(image=np.asarray(image))["image"].transpose(2, 0, 1)
+    """Call the transform that the manual shows."""
+    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    (code,) = [code for _, code in blocks(page, "text") if "set_random_seed" in code]
+    exec(code, names := {"pipeline": ALBUMENTATIONS, "random": random, "np": np})
+    return names["transform"](image).transpose(2, 0, 1)
 
 
 TRANSFORMS = {

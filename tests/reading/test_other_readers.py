@@ -79,4 +79,4 @@ def test_the_python_in_the_training_page_runs(uneven, monkeypatch):
     monkeypatch.chdir(uneven.parent)
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["counted"] == 103
+    assert len(dict(names["predicted"])) == 103
