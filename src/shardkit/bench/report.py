@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.bench import tables
-from shardkit.bench.accelerators import PREFETCHED_BATCHES
 from shardkit.bench.cases import BATCH_SIZE
 from shardkit.bench.findings import WORTH_RESIZING, headline, row_name
 from shardkit.bench.results import FORMAT, Benchmark, Comparison
 from shardkit.errors import StorageError, UsageError
 from shardkit.pages import render
-from shardkit.pages.numbers import duration, number, ratio
+from shardkit.pages.numbers import duration, ratio
 from shardkit.storage import Access, canonical, is_remote
 from shardkit.text import counted, printable
 from shardkit.upkeep.outputs import write_output
@@ -86,12 +85,9 @@ def _html(result: Benchmark) -> str:
         title=TITLE,
         result=result,
         bars=_bars(result),
-        summary=tables.summary(result),
-        stragglers=tables.stragglers(result),
-        projection=_projection(result),
+        tables=tables.of_report(result),
         remarks=tables.remarks(result),
         sweeps=[(row_name(race.case), _sweep(race)) for race in tables.in_order(result)],
-        details=tables.details(result),
         method=_method(result),
         facts=_facts(result),
     )
@@ -120,34 +116,19 @@ def _sweep(race: Comparison) -> str:
 
     trials = sorted(race.sweep, key=lambda trial: trial.side == "raw")
     return charts.bars(
-        [t.pipeline + f", {t.concurrency}" * bool(t.concurrency) for t in trials],
+        [t.pipeline + f" ({t.concurrency})" * bool(t.concurrency) for t in trials],
         [trial.rate for trial in trials],
-        title=f"{row_name(race.case)}: the sweep",
+        title=f"{row_name(race.case)}: the settings tried",
         x_label="images a second",
-    )
-
-
-def _projection(result: Benchmark) -> str:
-    pace = (
-        "takes what raw files give on average, so 0% there means even waits, and not that raw "
-        "files keep up with your accelerators (--consume sets their pace)"
-    )
-    if result.settings.consume:
-        pace = f"takes {number(result.settings.consume)} images a second"
-    return (
-        "A projection, not a measurement. Accelerators that train together all wait for the "
-        f"slowest batch. Here each {pace}. Each has a host like this one, which replays the "
-        f"measured waits and keeps at least {PREFETCHED_BATCHES} batches ahead. Storage is assumed "
-        "not to slow down under the load, and waits too rare for a short run to meet are missing."
     )
 
 
 def _markdown(result: Benchmark) -> str:
     blocks = [f"# {TITLE}", f"**{_text(result.verdict)}**"]
     blocks += [_bullets([*tables.remarks(result), *result.next_steps])]
-    for table in (tables.summary(result), tables.stragglers(result), *tables.details(result)):
-        blocks += [f"## {table.title}", markdown_table(table)] if table.rows else []
-    blocks += ["## Method", _bullets([*_method(result), _projection(result)])]
+    for table in tables.of_report(result):
+        blocks += [f"## {table.title}", _text(table.note), markdown_table(table)]
+    blocks += ["## How it was measured", _bullets(_method(result))]
     blocks += ["## This run", _bullets([f"{name}: {value}" for name, value in _facts(result)])]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -163,27 +144,22 @@ def _text(text: str) -> str:
 def _method(result: Benchmark) -> list[str]:
     return [
         tables.sampled(result),
-        f"Both sides are shuffled. In a training race, both give batches of {BATCH_SIZE} random "
-        f"crops, mirrored at random, as uint8 images of {result.settings.image_size} pixels. "
-        "shardkit checks every record's checksum; nothing checks raw files.",
-        "The same-decoder race gives raw files shardkit's decoder and threads, so its gain is that "
-        "of storage. The rest of a training race's gain is put down to decoding.",
-        "Raw files get their best reader and concurrency, by a sweep and a play-off. shardkit's "
-        "loaders run with their defaults. The sides then take turns, at least "
-        f"{counted(result.settings.repeats, 'time')} each. A side wins only by a tenth or more, "
-        "and with 90% confidence.",
-        "Every trial must deliver each of its images once: by hash for bytes, and by name, shape "
-        "and type for decoded batches.",
-        "Before a cold trial, its files are dropped from the page cache, and probes confirm that "
-        "reads reach the device. Directory entries and inodes stay cached, which favours raw "
-        "files. Caches in a disk, a hypervisor or a server are out of reach.",
-        "Listing files, loading indexes and starting workers are off the clock. The wait for the "
-        "first batch is on it, which weighs most on shards: they first fill a shuffle window.",
-        "The --resize row packs a few images into a temporary folder, and loads them from there.",
-        f"A wait is the time from one batch of {BATCH_SIZE} images to the next, for a consumer "
-        "that takes them at once. An epoch is the split's records at the measured rate.",
-        "Requests are one for each raw file, or one for each index and each 8 MiB of shard, at "
-        "the list price of Cloud Storage's Standard class.",
+        "Both sides read the images in random order, as training does. In a training race, both "
+        f"give batches of {BATCH_SIZE} images, each cropped and mirrored at random and scaled to "
+        f"{result.settings.image_size} pixels square, at 8 bits a colour.",
+        "shardkit checks every image for damage as it reads. Nothing checks raw files.",
+        '"Same decoder" gives raw files shardkit\'s own decoder and threads, so only the storage '
+        "differs. The rest of a training race's gain is put down to decoding.",
+        "Raw files get the fastest settings that were found for them, and shards get the defaults. "
+        f"The two then take turns, at least {counted(result.settings.repeats, 'time')} each.",
+        "Every timed trial must deliver each of its images exactly once, or the run stops.",
+        "An operating system keeps recently read files in memory. On a local disk, each trial's "
+        'files are first removed from there: that is a "cold cache". It still remembers where '
+        "files lie, which favours raw files, and a disk or a server may have a cache of its own.",
+        "Listing files, loading indexes and starting workers are not timed. The wait for the first "
+        "batch is, and that counts most against shards, which first read many images to shuffle.",
+        "The --resize row packs a few images, made smaller, into a temporary folder, and loads "
+        "them from there.",
     ]
 
 
