@@ -106,16 +106,18 @@ class SecondRequests:
         return response
 
     def _watch(self) -> None:
-        while True:
+        time.sleep(_LOOK_SECONDS)
+        while self._look():
             time.sleep(_LOOK_SECONDS)
-            with self._lock:
-                if not self._open:
-                    self._watching = False
-                    return
-                repeats = [(read, read.new_line()) for read in self._due()]
-            for read, line in repeats:
-                if _started(partial(self._ask_again, read, line)) and read.traffic:
-                    read.traffic.add(requests=1, second_requests=1)
+
+    def _look(self) -> bool:
+        """Repeat the reads that are due. Return whether any are open."""
+        with self._lock:
+            is_any_open = self._watching = bool(self._open)
+            repeats = [(read, read.new_line()) for read in self._due()]
+        for read, line in repeats:
+            _started(partial(self._ask_again, read, line))
+        return is_any_open
 
     def _due(self) -> Iterator[_Read]:
         """Look at every open read, and yield those that are to be repeated now."""
@@ -144,6 +146,8 @@ class SecondRequests:
         return True
 
     def _ask_again(self, read: _Read, line: Line) -> None:
+        if read.traffic:  # first, because the caller goes on as soon as there is an answer
+            read.traffic.add(requests=1, second_requests=1)
         with suppress(OSError, HTTPException):  # the first request may still be answered
             if (response := self._timed(read, line)).status not in PASSING:
                 read.answer = response
