@@ -17,11 +17,11 @@ kernel: .venv/runtime
 # Without a compiler the kernel's tests are skipped, except in CI, where they fail.
 test: .venv/dev
 	-$(BIN)/python -m shardkit.loading.pixels.build
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
-# Clusters on loopback and large inputs.
+# One at a time, since most of these start several processes.
 slow: .venv/dev
-	$(BIN)/pytest -q tests/slow
+	$(BIN)/pytest -q -m slow
 
 # The training examples and other libraries' transforms, in an environment of their own: several GB.
 frameworks: .venv-frameworks/installed

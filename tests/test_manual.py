@@ -14,7 +14,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"
 # These need data of their own, and run beside the tests of their features.
 RUN_ELSEWHERE = {"bench.md", "recipes.md", "tensorflow.md", "training.md", "upkeep.md"}
 RUN_ELSEWHERE |= {"annotations.md"}
-RUN_ELSEWHERE |= {"moving.md", "tutorial.md"}  # in tests/slow and tests/frameworks
+RUN_ELSEWHERE |= {"moving.md", "tutorial.md"}  # in files of their own
 
 
 def examples(page):
@@ -22,6 +22,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", sorted(p for p in PAGES.keys() - RUN_ELSEWHERE if examples(p)))
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, gcs):
     for name, data in write_tree(tmp_path / "photos", class_names(60)).items():
         gcs.put("bucket", f"photos/{name}", data)

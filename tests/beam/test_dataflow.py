@@ -82,6 +82,7 @@ def test_verify_reads_on_the_workers_and_leaves_nothing(service, gcs, reference)
     assert (len(service.jobs), files_in(gcs, "out")) == (1, before)
 
 
+@pytest.mark.slow
 def test_what_was_staged_runs_in_an_empty_environment(service, gcs, reference, tmp_path):
     summary = submit(service, wait=False, **OPTIONS)
     assert (summary.status, summary.job_url) == ("submitted", URL)

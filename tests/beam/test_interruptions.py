@@ -15,6 +15,9 @@ from shardkit.stages.plan import listing_parts, plan
 from shardkit.stages.write import write_shard, write_tasks
 from tests.beam.alike import OPTIONS, assert_alike, files_in
 
+pytestmark = pytest.mark.slow
+
+
 # Python itself, where Ctrl-C is an exception in the caller and the program may go on.
 SCRIPT = """
 import sys, psutil, shardkit

@@ -12,6 +12,9 @@ from shardkit.beam import PackRows
 from tests.beam.alike import OPTIONS, assert_alike
 from tests.support.sources import class_names, write_tree
 
+pytestmark = pytest.mark.slow
+
+
 NO_FREEZE = "--experiments=disable_logging_submission_environment"
 
 

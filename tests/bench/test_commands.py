@@ -65,6 +65,7 @@ def test_concurrency_must_be_numbers(packed):
         invoke("bench", packed[1], "--concurrency", "many")
 
 
+@pytest.mark.slow
 def test_the_demo_runs_twice_and_keeps_what_it_finds(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "IMAGES", 40)
     monkeypatch.setattr(demo, "SECONDS", 0.2)

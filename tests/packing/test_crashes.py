@@ -74,6 +74,7 @@ def comparable(files):
 @pytest.mark.usefixtures("no_fsync")
 @pytest.mark.parametrize("append", [False, True], ids=["pack", "append"])
 @pytest.mark.parametrize("mode", ["killed", "write fails", "reply lost", "read fails"])
+@pytest.mark.slow
 def test_readers_see_old_or_new_and_a_rerun_gives_the_reference(source, place, mode, append):
     write_tree(source, class_names(4))
     if append:

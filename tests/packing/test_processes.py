@@ -13,6 +13,9 @@ import shardkit
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 
+pytestmark = pytest.mark.slow
+
+
 # Loaded by every process of a run. Bytes after an image's end say how its decoder misbehaves.
 SABOTAGE = """
 import os, signal, time

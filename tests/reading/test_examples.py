@@ -20,6 +20,7 @@ for epochs in ("1", "2"):
 """
 
 
+@pytest.mark.slow
 def test_two_ddp_ranks_stop_and_resume_without_repeating_a_record(uneven, train, tmp_path):
     def run(name, *more):
         arguments = [ROOT / "examples/train_torch.py", uneven, tmp_path / "checkpoint.pt", *more]
@@ -36,6 +37,7 @@ def test_two_ddp_ranks_stop_and_resume_without_repeating_a_record(uneven, train,
         assert stopped[rank] + resumed[rank] == expected
 
 
+@pytest.mark.slow
 def test_keras_trains_on_two_replicas_resumes_and_evaluates_exactly(uneven, tmp_path):
     example = ROOT / "examples/train_keras.py"
     (lines,) = output(python("-c", TWO_DEVICES, example, uneven, tmp_path / "model.keras"))

@@ -12,6 +12,7 @@ from tests.support.sources import class_names, snapshot, write_tree
 TABLE = "keys/00001.parquet"
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_hides_a_key(source, dest, monkeypatch):
     monkeypatch.setattr(keys, "ROWS_PER_GROUP", 3)
     names = list(write_tree(source, class_names(6)))

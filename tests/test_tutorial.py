@@ -6,6 +6,9 @@ import pytest
 
 from tests.support.manual import ROOT, blocks, run
 
+pytestmark = pytest.mark.slow
+
+
 # What depends on the machine. The race's verdict is one of several sentences.
 VARYING = r"in [\d.]+ s|\d+(?= of 800 right)|From a cold cache.*| +[\d,.]+ +[\d,.]+ +[\d.]+x.*"
 

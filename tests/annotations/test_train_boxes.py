@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.annotations.drawn import coco
 from tests.support.inline import pack
 from tests.support.processes import output, python
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_boxes.py"
 CHECK = """

@@ -9,6 +9,9 @@ from tests.beam.alike import OPTIONS, assert_alike
 from tests.support import inline
 from tests.support.sources import class_names, snapshot, write_tree
 
+pytestmark = pytest.mark.slow
+
+
 PART_IMAGES = 40
 
 # Runs in each worker as it starts. The first to get the second task of one round kills itself.

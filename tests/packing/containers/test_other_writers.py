@@ -11,6 +11,8 @@ import shardkit
 from tests.support import inline
 from tests.support.sources import class_names, jpeg, snapshot, write_tree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_tensorflow_s_own_examples(compression, tmp_path, dest):

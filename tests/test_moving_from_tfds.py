@@ -2,10 +2,14 @@
 
 import io
 
+import pytest
 import tensorflow_datasets as tfds
 
 from tests.support.manual import epochs_of_section
 from tests.support.sources import jpeg
+
+pytestmark = pytest.mark.slow
+
 
 NAMES = ["owl", "cat", "dog"]  # not in sorted order
 LABELS = [0] * 24 + [1] * 16 + [2] * 8

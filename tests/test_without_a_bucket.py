@@ -4,9 +4,13 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 import shardkit
 from tests.support.manual import ROOT, blocks, run
 from tests.support.sources import class_names, write_tree
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_served_folder_is_packed_into_the_bucket_in_memory(tmp_path, monkeypatch):

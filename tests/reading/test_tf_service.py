@@ -9,6 +9,9 @@ from benchmarks.environments import loopback_only
 from tests.support import inline
 from tests.support.sources import jpeg, write_tree
 
+pytestmark = pytest.mark.slow
+
+
 TWO_WORKERS = """
 import sys
 import shardkit, tensorflow as tf
