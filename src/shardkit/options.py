@@ -7,7 +7,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
@@ -301,6 +301,14 @@ class PackOptions:
     @property
     def access(self) -> Access:
         return Access(bool(self.anonymous), self.billing_project)
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Yield each file or folder that an option names, after that option's flag."""
+        for option in fields(self):
+            if option.metadata["parse"] in (_location, _file_or_names, _attachments):
+                value = getattr(self, option.name)
+                named = value.values() if isinstance(value, Mapping) else [value]
+                yield from ((flag(option.name), one) for one in named if isinstance(one, str))
 
     def skips_allowed(self, images: int) -> int:
         """Return how many of a split's `images` may be skipped in this run."""

@@ -183,10 +183,12 @@ def test_the_services_own_failures_get_one_message(service):
         submit(service)
 
 
-@pytest.mark.parametrize("which", ["source", "dest", "image_root", "classes", "exclude"])
+@pytest.mark.parametrize(
+    "which", ["source", "dest", "image_root", "classes", "exclude", "update", "attach"]
+)
 def test_a_local_path_is_refused_before_any_request(which, service, gcs, tmp_path):
     with pytest.raises(shardkit.UsageError, match=f"{tmp_path} is on this machine"):
-        submit(service, **{which: tmp_path})
+        submit(service, **{which: {"mask": tmp_path} if which == "attach" else tmp_path})
     assert (service.jobs, gcs.log) == ([], [])
 
 

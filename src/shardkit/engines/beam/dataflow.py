@@ -23,7 +23,6 @@ import shardkit
 from shardkit.engines.beam.reports import error_in
 from shardkit.engines.beam.wheel import build_wheel
 from shardkit.errors import ShardkitError, UsageError, import_extra
-from shardkit.options import flag
 from shardkit.stages.job import Job
 from shardkit.storage import is_remote
 
@@ -43,9 +42,8 @@ def is_dataflow(runner: Any) -> bool:
 def refuse_local_paths(job: Job, root: str | None = None) -> None:
     """`root` is where the images lie, if that is known: a list in a bucket can name local files."""
     named = [("The source", source) for source in job.sources] + [("The destination", job.dest)]
-    named += [(flag(n), getattr(job.options, n)) for n in ("image_root", "classes", "exclude")]
-    for what, location in [*named, ("The image root", root)]:
-        if isinstance(location, str) and not is_remote(location):
+    for what, location in [*named, *job.options.locations(), ("The image root", root)]:
+        if location and not is_remote(location):
             raise UsageError(
                 f"{what} {location} is on this machine, where Dataflow's workers cannot reach it. "
                 "Copy it to a bucket and give its gs:// address, or leave out --runner."
