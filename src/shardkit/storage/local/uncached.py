@@ -117,12 +117,13 @@ class UncachedReader:
     def _cut(self, excerpt: Excerpt, buffer: mmap.mmap) -> Parts:
         lead = excerpt.start % _ALIGNMENT
         data = memoryview(buffer)[lead : lead + excerpt.length]
-        if extend(excerpt.crc_before, data) != excerpt.crc_after:
-            return excerpt.cut(bytes(data))  # damaged, or a range that has no checksum of its own
-        base, pairs = excerpt.start - lead, zip(excerpt.offsets, excerpt.sizes, strict=True)
-        contents = [buffer[(first := at - base) : first + size] for at, size in pairs]
+        if extend(excerpt.crc_before, data) == excerpt.crc_after:
+            base, pairs = excerpt.start - lead, zip(excerpt.offsets, excerpt.sizes, strict=True)
+            parts = Parts([buffer[(first := at - base) : first + size] for at, size in pairs], None)
+        else:  # damaged, or a range that has no checksum of its own
+            parts = excerpt.cut(bytes(data))
         self._buffers.append(buffer)
-        return Parts(contents, None)
+        return parts
 
     def _take_buffer(self) -> mmap.mmap:
         with suppress(IndexError):
