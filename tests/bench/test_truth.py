@@ -221,7 +221,7 @@ def test_a_noisy_loss_is_inconclusive_until_spare_time_settles_it(sample, target
 def test_requests_and_their_price_follow_from_the_split(sample):
     found, _ = race(sample, lambda *_: 0.001)
     assert (found.raw.epoch_requests, found.raw.epoch_dollars) == (1_000_000, pytest.approx(0.4))
-    assert found.shards.epoch_requests == 100 * (13 + 1)
+    assert found.shards.epoch_requests == 100 * (27 + 1)  # 4 MB blocks, and the index
 
 
 def remote(sample, raw, shards, **case):

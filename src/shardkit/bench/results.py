@@ -13,7 +13,9 @@ import numpy as np
 from shardkit.bench.cases import SIDES, Case, Settings, Side
 from shardkit.bench.race import Race
 from shardkit.bench.trials import Trial
-from shardkit.storage import REMOTE_READ_BYTES, request_price
+from shardkit.loading.options import Options
+from shardkit.loading.order import block_size
+from shardkit.storage import request_price
 
 FORMAT = "shardkit-bench"
 
@@ -212,5 +214,6 @@ def _figures(trials: list[Trial], scope: Scope) -> Figures:
 def _epoch_requests(side: Side, scope: Scope) -> int:
     if side == "raw":
         return scope.records
-    blocks = math.ceil(scope.bytes / scope.shards / REMOTE_READ_BYTES) * scope.shards
+    block = block_size(Options(batch_size=1).start_of(0).window_bytes)
+    blocks = math.ceil(scope.bytes / scope.shards / block) * scope.shards
     return scope.shards + min(blocks, scope.records)

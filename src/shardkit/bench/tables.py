@@ -163,9 +163,8 @@ def requests(result: Benchmark) -> Table:
     ]
     note = (
         "Google Cloud Storage charges for each request to read. This estimate counts one for each "
-        "raw file, and for shards one for each index and each 8 MiB, at the list price of the "
-        "Standard class. Reading in shuffled order takes about twice as many for shards. Charges "
-        "for storage and the network are not included."
+        "raw file, and for shards one for each index and each block that the loader shuffles, at "
+        "the list price of the Standard class. Storage and the network are not included."
     )
     title = "What would one epoch cost in Cloud Storage requests?"
     return Table(title, ["from", "requests", "price"], rows, 1, note)

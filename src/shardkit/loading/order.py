@@ -30,6 +30,11 @@ _MAX_BLOCK_BYTES = 8 << 20
 _MIN_BLOCKS = 256  # so that a small split is mixed too
 
 
+def block_size(window_bytes: int) -> int:
+    """Return how many neighbouring bytes are shuffled as one, and so are read in one request."""
+    return min(_MAX_BLOCK_BYTES, window_bytes // _BLOCKS_PER_WINDOW)
+
+
 class BlockOrder:
     def __init__(
         self, spans: Sequence[Span], window_bytes: int, key: int, format: int = FORMAT
@@ -41,7 +46,7 @@ class BlockOrder:
             size_class = ((span.bytes // span.records) ** 4).bit_length()  # 19% wide
             members[size_class, 0 if format == 1 else span.commit].append((count, span))
             count += span.records
-        block_bytes = min(_MAX_BLOCK_BYTES, window_bytes // _BLOCKS_PER_WINDOW)
+        block_bytes = block_size(window_bytes)
         kind = _StratumOfFormat1 if format == 1 else _Stratum
         self._strata = []
         for size_class, commit in sorted(members):
