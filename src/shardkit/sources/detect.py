@@ -42,7 +42,7 @@ def _recognise_coco(
 def _recognise_lists(sources: Sequence[str], options: PackOptions, _: PackOptions) -> Source | None:
     if not all(map(is_list_name, sources)):
         return None
-    from shardkit.sources.lists import ListSource  # a pack of a folder need not load the readers
+    from shardkit.sources.lists.source import ListSource  # a folder need not load the readers
 
     return ListSource(list_files(sources, options.access), options)
 
@@ -107,7 +107,7 @@ def open_source(
 
 def _of_rows(options: PackOptions, table: Any) -> Source:
     from shardkit.sources.containers.rows import BytesSource
-    from shardkit.sources.lists import RowsSource, TableSource
+    from shardkit.sources.lists.source import RowsSource, TableSource
 
     if table is None:
         return RowsSource(options) if options.image_root else BytesSource(options, None)

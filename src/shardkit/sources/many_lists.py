@@ -25,8 +25,8 @@ from shardkit.sources.base import Inventory, PieceReader, Source
 from shardkit.sources.containers.names import inside_archive
 from shardkit.sources.folder_layout import OUTSIDE_ROOT, Answers, inventory_of
 from shardkit.sources.folder_pieces import FolderReader, outline_of
-from shardkit.sources.lists import ListSource
 from shardkit.sources.lists.sheet import Lacking
+from shardkit.sources.lists.source import ListSource
 from shardkit.storage import Stat, listing, open_file, open_store, unescape_name
 from shardkit.storage.threads import map_ahead
 

@@ -1,7 +1,7 @@
 import pytest
 
 from shardkit.options import PackOptions
-from shardkit.sources.lists import ListSource
+from shardkit.sources.lists.source import ListSource
 from tests.support.sources import write_tree
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
-from shardkit.sources.lists import ListSource
+from shardkit.sources.lists.source import ListSource
 from tests.support.sources import write_tree
 
 KEYS = ["cat/1.jpg", "cat/2.jpg", "dog/3.jpg"]

@@ -13,7 +13,8 @@ import pytest
 from shardkit.errors import ShardkitError
 from shardkit.options import PackOptions
 from shardkit.sources import base
-from shardkit.sources.lists import ListSource, is_list_name
+from shardkit.sources.lists import is_list_name
+from shardkit.sources.lists.source import ListSource
 from tests.support.sources import write_tree
 
 ROWS = [

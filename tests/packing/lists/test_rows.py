@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.index import open_parquet
 from shardkit.options import PackOptions
-from shardkit.sources.lists import RowsSource, rows_table
+from shardkit.sources.lists.source import RowsSource, rows_table
 
 
 class Photo(NamedTuple):

@@ -24,7 +24,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.options import PackOptions
 from shardkit.sources.containers import rows as byte_rows
 from shardkit.sources.containers.spool import SEGMENT_BYTES
-from shardkit.sources.lists import rows_table
+from shardkit.sources.lists.source import rows_table
 from shardkit.stages.job import Job, Location, Run
 from shardkit.stages.plan_rounds import ROUNDS
 from shardkit.stages.summary import Summary

@@ -34,7 +34,8 @@ from shardkit.sources.annotations.coco_file import CATEGORY, CocoFile, Image
 from shardkit.sources.base import SPLIT_FOLDERS, Inventory, refuse_options
 from shardkit.sources.containers.names import list_files
 from shardkit.sources.folder_layout import split_in
-from shardkit.sources.lists import TableSource, files
+from shardkit.sources.lists import files
+from shardkit.sources.lists.source import TableSource
 from shardkit.storage import Store, is_remote, open_store, relative_to
 from shardkit.text import counted, some
 

@@ -6,17 +6,9 @@
 2. Give the columns their roles (`roles`).
 3. Find each row's file (`paths`), check its label and split (`labels`, `splits`), and put one row
    for each image together (`assembly`).
+
+This module imports none of them: every pack asks `is_list_name`, and most need no reader.
 """
-
-from __future__ import annotations
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from shardkit.sources.lists.source import ListSource, RowsSource, TableSource, rows_table
-
-__all__ = ["ListSource", "RowsSource", "TableSource", "format_of", "is_list_name", "rows_table"]
 
 _FORMATS = {
     "csv": "csv", "tsv": "tsv", "txt": "text", "lst": "text",
@@ -32,10 +24,3 @@ def format_of(name: str) -> str | None:
 
 def is_list_name(name: str) -> bool:
     return format_of(name) is not None
-
-
-def __getattr__(name: str) -> Any:
-    # Every pack asks `is_list_name`, and most need none of the readers.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.source"), name)

@@ -10,6 +10,7 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -73,26 +74,24 @@ def read_table(
 
     short: list[int] = []
     if not utf8 or shape.spaced or (table := _regular_table(utf8, shape)) is None:
+        width = len(shape.header or [""])
         try:
-            table = table_of(_rows(name, lines(), shape, short, csv.QUOTE_MINIMAL))
+            table = table_of(_rows(name, lines(), shape, short, csv.QUOTE_MINIMAL), width)
         except _BadQuote:
             if shape.separator != "\t":
                 raise
             # Many programs write TSV without any quoting, so a quote in it is only a character.
-            table = table_of(_rows(name, lines(), shape, short := [], csv.QUOTE_NONE))
+            table = table_of(_rows(name, lines(), shape, short := [], csv.QUOTE_NONE), width)
 
     # In lower case, so that how a header was typed changes no dataset.
     typed = [" ".join(cell.split()) or unnamed(n) for n, cell in enumerate(shape.header or ())]
     names = [title.lower() for title in typed] or table.column_names
     if twice := [title for title in names if names.count(title) > 1]:
         raise ShardkitError(f"{name} has two columns named {twice[0]!r}. Rename one.")
-    nothing = pa.chunked_array([pa.nulls(len(table), TEXT)])
-    columns = {
-        n: Column(c, "text") for n, c in zip_longest(names, table.columns, fillvalue=nothing)
-    }
-    numbers = np.arange(len(table)) + shape.skipped_rows + 1
-    header = dict(zip(names, typed, strict=False))
-    sheet = Sheet.of(name, columns, numbers, header=header, separator=shape.separator, short=short)
+    columns = {n: Column(cells, "text") for n, cells in zip(names, table.columns, strict=True)}
+    sheet = Sheet.of(name, columns, np.arange(len(table)) + shape.skipped_rows + 1)
+    sheet.rows["short"] = np.isin(sheet.rows["number"], short)
+    sheet = replace(sheet, header=dict(zip(names, typed, strict=False)), separator=shape.separator)
     return _without_headers(sheet, shape.header) if shape.header and len(names) > 1 else sheet
 
 
@@ -122,11 +121,9 @@ def _shape(lines: list[str], separator: str, options: PackOptions) -> _Shape:
     if position is not None:
         header, skipped = rows[position], position + 1
     else:
-        header, above = list(options.columns or ()) or None, rows[: first_path or 0]
-        titled = 0 < len(above) < _TITLE_ROWS and max(map(_filled, above)) < _filled(
-            rows[len(above)]
-        )
-        position = skipped = len(above) if titled else int(is_note("".join(lines[:1]), rows))
+        header, start = list(options.columns or ()) or None, first_path or 0
+        titled = 0 < start < _TITLE_ROWS and max(map(_filled, rows[:start])) < _filled(rows[start])
+        position = skipped = start if titled else int(is_note("".join(lines[:1]), rows))
     top = "".join(lines[ends[position] :][:1])
     spaced = separator == " " or 0 < top.count(separator + " ") == top.count(separator)
     return _Shape(separator, spaced, header, known, skipped, ends[skipped], rows[skipped:])
@@ -273,8 +270,8 @@ def _rows(
         ) from None
 
 
-def table_of(rows: Iterator[list[str]]) -> pa.Table:
-    tables = [pa.table({unnamed(0): pa.array([], TEXT)})]
+def table_of(rows: Iterator[list[str]], min_columns: int = 1) -> pa.Table:
+    tables = [pa.table({unnamed(n): pa.array([], TEXT) for n in range(min_columns)})]
     while batch := [row or [""] for row in islice(rows, BATCH_ROWS)]:
         arrays = (pa.array(cells, TEXT) for cells in zip_longest(*batch))
         blanked = (pc.if_else(pc.equal(array, ""), NO_TEXT, array) for array in arrays)

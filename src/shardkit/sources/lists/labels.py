@@ -271,10 +271,8 @@ def _why_no_classes(
 
 def _check_for_lists(sheet: Sheet, column: str, spellings: list[str], example: Example) -> None:
     """Refuse cells that surely hold several labels, and warn of those that may."""
-    what, ways = (
-        f"Column {column!r} of {sheet.title}",
-        "If each part is a label, give --multi-label.",
-    )
+    what = f"Column {column!r} of {sheet.title}"
+    ways = "If each part is a label, give --multi-label."
     if sheet.separator == LINES and not re.search("[|;,]", "".join(spellings)):
         ways += " If the parts are columns, name them all with --columns, as in path,label,x,y."
     sure, maybe = list(filter(_is_bracketed, spellings)), list[str]()

@@ -43,23 +43,21 @@ def read_lines(name: str, lines: Iterable[str], options: PackOptions) -> Sheet:
     bare = matches(values, rf'.*{EXTENSION}"?')
     path = pc.if_else(bare, pc.utf8_trim(values, '"'), values)
     rest, label = pc.if_else(bare, NO_TEXT, values), pc.if_else(bare, NO_TEXT, NO_TEXT)
-    sample, told = rest.drop_null()[:1000], bool(options.columns)
+    sample, told = rest.drop_null()[:1000], len(options.columns or ())
     # One way divides the whole file, so that a space in one id makes no label.
     for pattern, share in (
         (rf'^"?(?P<path>.*?{EXTENSION})"?{_SPACE}+(?P<label>.+)$', 0),
         (rf"^(?P<path>.+?){_SPACE}+(?P<label>[0-9]+)$", 1 if told else 0.9),
         (rf"^(?P<path>\S+?){_SPACE}+(?P<label>.+)$", 0 if told else 0.5),
     ):
-        if len(options.columns or ()) != 1 and flags(matches(sample, pattern)).sum() > share * len(
-            sample
-        ):
+        if told != 1 and flags(matches(sample, pattern)).sum() > share * len(sample):
             parts = pc.extract_regex(rest, pattern)
             path = pc.coalesce(pc.struct_field(parts, "path"), path)
             label = pc.struct_field(parts, "label")
             break
     columns = {"path": Column(path, "text"), "label": Column(label, "text")}
     header = {str(role_of(word)): word for word in words} | {"path": "path"}
-    return Sheet.of(name, columns, sheet.rows["number"], header=header, separator=LINES)
+    return replace(Sheet.of(name, columns, sheet.rows["number"]), header=header, separator=LINES)
 
 
 def with_last_words(sheets: Sequence[Sheet], options: PackOptions) -> list[Sheet]:

@@ -78,10 +78,8 @@ def resolve(
         literal = _relative(sheet, literal, root, folders)[0]
     names, slashed, outside = _relative(sheet, written, root, folders)
     paths = Paths(sheet, column, root, options, names, literal, slashed & (not options.loose_paths))
-    if (
-        not options.loose_paths
-        and (outside := outside | (slashed & (not options.image_root))).any()
-    ):
+    outside |= slashed & (not options.image_root)
+    if outside.any() and not options.loose_paths:
         raise _outside(paths, int(outside.argmax()))
     return paths
 

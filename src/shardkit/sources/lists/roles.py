@@ -122,7 +122,7 @@ def find_path(sheet: Sheet, options: PackOptions) -> str:
             f"{describe(sheet, found or [*sheet.columns, *sheet.fields])}. Choose one with "
             "--path-column, by its name, or by its number if there is no header."
         )
-    arrow = sheet.column(found[0]).values.type
+    arrow = sheet.column(found[0], 1).values.type
     inner = [name for name, way in sheet.fields.items() if way[:-1] == (found[0],)]
     if inner or pa.types.is_nested(arrow) or "binary" in str(arrow):
         raise UsageError(

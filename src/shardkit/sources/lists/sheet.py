@@ -38,18 +38,16 @@ class Sheet:
     separator: str = ""  # of the cells of a text file
     warnings: list[str] = field(default_factory=list)
     lacking: Lacking | None = None  # set if this is one file of a list that is read in parts
-    _nested: dict[str, Column] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, file: str, columns: dict[str, Column], numbers: Any, **text: Any) -> Sheet:
+    def of(cls, file: str, columns: dict[str, Column], numbers: Any) -> Sheet:
         """Build the sheet of one file, without its blank rows."""
         rows, filled = np.zeros(len(numbers), _ROW), np.zeros(len(numbers), bool)
-        rows["number"], rows["short"] = numbers, np.isin(numbers, text.pop("short", ()))
+        rows["number"] = numbers
         for values, form in columns.values():
             if not filled.all():
                 filled |= (trimmed(values) if form == "text" else values).is_valid().to_numpy()
-        header = text.pop("header", {name: name for name in columns})
-        return cls(columns, rows, [file] if file else [], header, **text).keep(filled)
+        return cls(columns, rows, [file] if file else [], {n: n for n in columns}).keep(filled)
 
     @classmethod
     def combine(cls, sheets: Sequence[Sheet]) -> Sheet:
@@ -89,18 +87,15 @@ class Sheet:
                 found |= {".".join(way): way for way in _ways(sample, (name,))}
         return found
 
-    def column(self, name: str) -> Column:
-        if name in self.columns:
-            return self.columns[name]
-        if name not in self._nested:
-            outer, *way = self.fields[name]
-            values = (_follow(value, way) for value in self.columns[outer].objects())
-            self._nested[name] = Column.of_objects(values, name)
-        return self._nested[name]
+    def column(self, name: str, limit: int | None = None) -> Column:
+        """Return a column or a field inside one, or only its first rows."""
+        outer, *way = [name] if name in self.columns else self.fields[name]
+        top = self.columns[outer].take(slice(limit))
+        return Column.of_objects((_follow(v, way) for v in top.objects()), name) if way else top
 
     def text(self, name: str, limit: int | None = None) -> pa.ChunkedArray:
         """Return a column, or its first rows, as trimmed text with null for a blank."""
-        return trimmed(self.column(name).take(slice(limit)).as_text(name))
+        return trimmed(self.column(name, limit).as_text(name))
 
     def sample(self, name: str) -> list[str]:
         """Return the first values of a column, unless it holds bytes or the like."""

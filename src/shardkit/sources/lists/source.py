@@ -316,7 +316,7 @@ def _escaped(path: Any) -> str:
 
 def _root(start: Sheet, column: str, options: PackOptions, home: str | None) -> str:
     """By default the bucket for gs:// URLs, since no later list can then fall outside the root."""
-    first = "".join(start.text(column).drop_null()[:1].to_pylist())
+    first = "".join(start.sample(column)[:1] or start.text(column).drop_null()[:1].to_pylist())
     bucket = first.split("/")[2] if is_remote(first) else ""
     if not (root := options.image_root or (bucket and f"gs://{bucket}") or home):
         raise UsageError("The lists share no folder. Say where the images are with --image-root.")

@@ -188,6 +188,5 @@ def _split_like(sheet: Sheet, name: str, title: str) -> list[str]:
     # `te` alone may be Telugu, so abbreviations count only beside a value for training.
     plain = "train" in said or any(map(split_in, spellings)) or squeezed(title) == "mode"
     worded = plain and set(said) - {None, "train"} and 2 * said.count(None) <= len(said)
-    return (
-        values if len(said) <= _FEW_SPLITS and set(said) != {"train"} and (titled or worded) else []
-    )
+    holds_out = len(said) <= _FEW_SPLITS and set(said) != {"train"}
+    return values if holds_out and (titled or worded) else []
