@@ -106,6 +106,8 @@ def inventory_of(
         images.require_heic()
 
     split, label, roles = read_folders(table["folder"], folder, options, warnings, answers)
+    if options.split_map and not is_piece:
+        warnings += unused_in_map(options.split_map, (), columns.codes(table["folder"])[1]).values()
     if options.label_pattern:
         label = columns.extract(table["key"], options.label_pattern)
         roles["label"] = f"the key, by the pattern {options.label_pattern}"
@@ -248,6 +250,21 @@ def mapped_folder(path: Sequence[str], split_map: Mapping[str, str]) -> tuple[in
     """Return the position of the first folder that --split-map names, and its split."""
     named = ((n, split_map.get(folder.lower())) for n, folder in enumerate(path))
     return next(((n, split) for n, split in named if split), None)
+
+
+def unused_in_map(
+    split_map: Mapping[str, str], files: Iterable[str], folders: Iterable[str]
+) -> dict[str, str]:
+    """Return a warning for each name that fits nothing, if `*` takes what it was meant for."""
+    if "*" not in split_map:
+        return {}
+    steps = (step for folder in folders for step in folder.split("/"))
+    unused = set(split_map).difference("*", map(str.lower, files), map(str.lower, steps))
+    return {
+        name: f"--split-map names {name}, which is no list or folder here. If it is misspelt, its "
+        f"images went to {split_map['*']}, by the *."
+        for name in sorted(unused)
+    }
 
 
 def split_in(name: str) -> str | None:

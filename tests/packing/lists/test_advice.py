@@ -171,6 +171,40 @@ def test_a_split_map_that_names_nothing_is_refused(pack):
     assert pack(". --split-map x=val").data is None
 
 
+@pytest.mark.parametrize(
+    ("source_name", "ending"), [("d --labels none", ""), ("a.txt b.txt c.txt", ".txt")]
+)
+def test_a_misspelt_name_in_a_split_map_is_pointed_out(pack, source_name, ending):
+    keys = [f"d/{name}/1.jpg" for name in "abc"]
+    lists = {f"{name}_txt": [f"{key} wren"] for name, key in zip("abc", keys, strict=True)}
+    arguments = f"{source_name} --split-map 'b{ending}=val,cc{ending}=test,*=train'"
+    assert f"--split-map names cc{ending}, which is no" in pack(arguments, keys, **lists).notes
+    right = pack(arguments.replace("cc", "c"))
+    assert (sorted(right.data), right.notes) == (["test", "train", "val"], "")
+
+
+@pytest.mark.parametrize("title", ["split", "set"])
+@pytest.mark.parametrize(("train", "other"), [("fit", "holdout"), ("train", "dev")])
+def test_a_split_that_the_header_of_lines_names_never_joins_the_label(pack, title, train, other):
+    cells = [f"{key} {bird} {other if key in HELD_OUT else train}" for key, bird in TRUTH.items()]
+    first = pack("l.txt", SIX, l_txt=[f"file label {title}", *cells])
+    assert first.data is None
+    second = pack(f"l.txt {advice(first, '--columns')}")
+    assert (second.data[other], len(second.data[train])) == (HELD_OUT, 4)
+    assert second.summary.skipped == {}
+
+
+@pytest.mark.parametrize("title", ["is_valid", "partition"])
+def test_lines_whose_only_other_column_is_named_like_a_split_are_pointed_out(pack, title):
+    cells = [f"{key} {key in HELD_OUT:d}" for key in SIX]
+    first = pack("l.txt", SIX, l_txt=[f"file {title}", *cells])
+    filled = advice(first, "--split-map").replace("1=?", "1=val").replace("?", "train")
+    second = pack(f"l.txt {advice(first, '--split-column')} {filled}")
+    assert second.data["val"] == dict.fromkeys(HELD_OUT)
+    assert pack("l.txt", l_txt=["file split", *cells]).data is None
+    assert pack("l.txt", l_txt=["file kind", *cells]).notes == ""
+
+
 def test_a_nested_field_of_splits_is_pointed_out(pack):
     objects = [
         {

@@ -1,6 +1,7 @@
 """Lists that a spreadsheet, a script or `cat` has bent, and that could be read wrongly."""
 
 import io
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -132,3 +133,46 @@ def test_a_time_that_python_cannot_hold_is_refused_with_the_way_on(read):
 def test_whole_numbers_that_pandas_wrote_as_floats_append_to_an_integer_column(read):
     found = read("path,age\ncat/1.jpg,3.0\ncat/2.jpg,\n", known_meta={"age": "int"})
     assert list(found.column("meta/age").values()) == [3, None]
+
+
+@pytest.mark.parametrize("gap", ["NA", "#N/A"])
+def test_a_gap_among_yes_and_no_makes_no_splits_of_them(read, gap):
+    text = f"path,is_valid\ncat/1.jpg,True\ncat/2.jpg,False\ndog/3.jpg,{gap}\n"
+    splits = read(text, split_column="is_valid").column("split")
+    assert list(splits.values()) == ["val", "train", "train"]
+
+
+@pytest.mark.parametrize("before", [{}, {"set": "one"}])
+def test_a_split_is_found_in_a_field_that_only_the_last_rows_have(read, before):
+    rows = [{"path": "cat/1.jpg", "dataItemResourceLabels": before}] * 1000
+    held_out = {"aiplatform.googleapis.com/ml_use": "test"}
+    rows.append({"path": "dog/3.jpg", "dataItemResourceLabels": before | held_out})
+    found = read("\n".join(map(json.dumps, rows)), "list.jsonl")
+    assert found.column("split") == {"cat/1.jpg": "train", "dog/3.jpg": "test"}
+
+
+@pytest.mark.parametrize("printed", [json.dumps, repr])
+def test_labels_in_a_printed_list_keep_their_characters(read, printed):
+    names = ["caf\u00e9", "\u732b", "\U0001f408", 'it\'s "x"', "a\\b", "it's\xa0so"]
+    found = read(f"path\tlabel\ncat/1.jpg\t{printed(names)}\n", "list.tsv", multi_label=True)
+    assert found.rows["cat/1.jpg"]["labels"] == sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("cell", "labels"),
+    [
+        ("[np.int64(2), np.int64(10)]", ["10", "2"]),
+        ("[np.str_('a (b)'), np.str_('c')]", ["a (b)", "c"]),
+        ("[np.float32(0.0), np.float32(0.0), np.float32(1.0)]", ["2"]),
+        ("[ 2. 10.]", ["10", "2"]),
+    ],
+)
+def test_how_numpy_prints_a_label_is_no_part_of_it(read, cell, labels):
+    found = read(f"path\tlabel\ncat/1.jpg\t{cell}\n", "list.tsv", multi_label=True)
+    assert found.rows["cat/1.jpg"]["labels"] == labels
+
+
+@pytest.mark.parametrize("given", ["1..2", "1,2"])
+def test_several_columns_are_not_the_one_that_their_names_spell(read, given):
+    found = read("path,1,2,12\ncat/1.jpg,1,0,0\ncat/2.jpg,0,1,0\n", label_column=given)
+    assert list(found.column("label").values()) == ["1", "2"]

@@ -184,7 +184,7 @@ def _space_table(lines: list[str], options: PackOptions, *, expected: bool) -> _
     if options.columns:
         return None if list(map(role_of, options.columns)) in _LINE_FORMS else shape
     named = {squeezed(name) for name in given} - {"path", "label", "split", "none", "1", "2", "3"}
-    if not rows or (header and expected and is_line_header(header) and not named):
+    if not rows or (header and expected and line_header(header) and not named):
         return None
     widths = {len(row) for row in rows}
     numbers = all(_NUMBER.fullmatch(cell) for row in rows for cell in row[1:])
@@ -301,7 +301,11 @@ def _without_headers(sheet: Sheet, header: list[str]) -> Sheet:
     return sheet.keep(wanted)
 
 
-def is_line_header(words: Sequence[str]) -> bool:
-    """Tell whether these name a path, and perhaps a label of any name and then a split."""
-    ends_in_split = len(words) == 3 and squeezed(words[2]) in {"split", "mluse", *MAYBE_SPLITS}
-    return role_of(words[0]) == "path" and (len(words) < 3 or ends_in_split)
+def line_header(words: Sequence[str]) -> dict[str, str]:
+    """Return the words by role, if they name a path, and perhaps a label and a split, in turn."""
+    if not words or role_of(words[0]) != "path":
+        return {}
+    last = squeezed(words[-1])
+    has_split = role_of(last) == "split" or (len(words) == 3 and last in MAYBE_SPLITS)
+    roles = ["path", "label"][: len(words) - has_split] + ["split"] * has_split
+    return dict(zip(roles, words, strict=True)) if len(roles) == len(words) else {}

@@ -171,7 +171,7 @@ def _from_objects(name: str, numbered: Iterator[tuple[int, Any]]) -> Sheet:
         numbers.append(np.array([number for number, row in batch.items() if row], np.int64))
         check_count(sum(map(len, numbers)))
     table = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
-    columns = {title: Column(table[title].cast(TEXT), "json") for title in table.column_names}
+    columns = {title: Column(table[title], "json") for title in table.column_names}
     return Sheet.of(name, columns, np.concatenate(numbers))
 
 

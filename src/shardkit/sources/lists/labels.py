@@ -31,7 +31,9 @@ _NUMBER = re.compile(
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,]000")
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]{1,5})?[eE]\+(?:1[1-9]|[2-9][0-9])")
 _BIT = re.compile(f"{YES}|{NO}")
-_LIST_ITEM = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^][,]+))""")
+_LIST_ITEM = re.compile(r"""\s*(?:(["'])((?:\\.|[^\\])*?)\1|([^][,]+))""")
+_ESCAPE = re.compile(r"""\\(["'\\/])|\\(?:u[0-9a-fA-F]{4}|x[0-9a-f]{2}|[nt])""")
+_NUMPY = re.compile(r"np\.\w+\((.*?)\)(?=[],)])")  # NumPy 2 prints 3 as np.int64(3)
 _PLURAL = re.compile(r"(?i)(tag|label|classe|categorie|genre|attribute|keyword)s$")
 _KEEP_AS_META = "Give --labels none to keep it as meta, or choose another with --label-column."
 
@@ -108,7 +110,8 @@ Places = dict[str, tuple[Any, list[str]]]  # for each class, the `codes` of what
 def _vector_places(sheet: Sheet, cells: Any, classes: set[str], options: PackOptions) -> Places:
     """If the cells are vectors such as `[0, 1, 1, 0]`, their positions are the classes."""
     numbers, spellings = codes(cells)
-    words = {c: [n.rstrip(".") for n in re.findall(r"[^][(),;|\s]+", c)] for c in spellings}
+    bare = {cell: _NUMPY.sub(r"\1", cell) for cell in spellings}
+    words = {c: [n.rstrip(".") for n in re.findall(r"[^][(),;|\s]+", b)] for c, b in bare.items()}
     words = {cell: items for cell, items in words.items() if items and not _is_gap(cell)}
     vectors = {
         cell: items
@@ -227,16 +230,22 @@ def _items(cell: str) -> list[str]:
     """Read a list as JSON, Python, NumPy or SQL prints it."""
     if cell[0] + cell[-1] not in ("[]", "{}", "()"):
         return [cell]
-    if re.fullmatch(r"[-+.0-9\s]*", inner := cell[1:-1].strip()):
-        return inner.split()
+    if re.fullmatch(r"[-+.0-9\s]*", inner := _NUMPY.sub(r"\1", cell)[1:-1].strip()):
+        return [number.removesuffix(".") for number in inner.split()]
     # Lists of lists of names are what a dotted name gives; those of numbers are rather boxes.
     if re.search(r"""["']\s*:|^\{|^\[[\[\s]*[-0-9]""", inner):
         raise UsageError(
             f"The labels {cell[:80]!r} are objects or lists themselves. Give --label-column the "
             "dotted name of a field inside them, or take their names with --label-pattern."
         )
-    items = [re.sub(r"\\(.)", r"\1", a) + b + c for a, b, c in _LIST_ITEM.findall(inner)]
+    items = [_unescaped(quoted) + bare for _, quoted, bare in _LIST_ITEM.findall(inner)]
     return [item.strip() for item in items if item != "null"]
+
+
+def _unescaped(item: str) -> str:
+    """Undo the escapes of JSON and Python. JSON writes a rare character as two halves."""
+    halves = _ESCAPE.sub(lambda m: m[1] or m[0].encode().decode("unicode_escape"), item)
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 # Values that are no classes

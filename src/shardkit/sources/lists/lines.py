@@ -19,7 +19,7 @@ from shardkit.options import PackOptions
 from shardkit.sources.base import SPLIT_FOLDERS
 from shardkit.sources.columns import flags
 from shardkit.sources.lists.cells import NO_TEXT, Column, distinct, matches, trimmed
-from shardkit.sources.lists.delimited import is_line_header, is_note, table_of
+from shardkit.sources.lists.delimited import is_note, line_header, table_of
 from shardkit.sources.lists.roles import EXTENSION, role_of
 from shardkit.sources.lists.sheet import LINES, Sheet
 
@@ -33,10 +33,11 @@ def read_lines(name: str, lines: Iterable[str], options: PackOptions) -> Sheet:
     sheet = Sheet.of(name, {"line": Column(values, "text")}, np.arange(len(values)) + 1)
     start = [line.split() for line in sheet.sample("line")]
     skipped = int(bool(start) and is_note(" ".join(start[0]), start))
-    words = list(options.columns or ())
-    top = start[skipped] if start[skipped:] and not words else []
-    if top and is_line_header(top) and not re.search(r"[0-9.]", "".join(top)):
-        words, skipped = top, skipped + 1
+    top = start[skipped] if start[skipped:] else []
+    header = {} if re.search(r"[0-9.]", "".join(top)) else line_header(top)
+    # Under --columns, `image cat` is a row. `image label split` can only be a header.
+    skipped += "split" in header if options.columns else bool(header)
+    header = {str(role_of(name)): name for name in options.columns or ()} or header
     sheet = sheet.keep(np.arange(len(sheet)) >= skipped)
 
     values = sheet.columns["line"].values
@@ -56,8 +57,8 @@ def read_lines(name: str, lines: Iterable[str], options: PackOptions) -> Sheet:
             label = pc.struct_field(parts, "label")
             break
     columns = {"path": Column(path, "text"), "label": Column(label, "text")}
-    header = {str(role_of(word)): word for word in words} | {"path": "path"}
-    return replace(Sheet.of(name, columns, sheet.rows["number"]), header=header, separator=LINES)
+    sheet = Sheet.of(name, columns, sheet.rows["number"])
+    return replace(sheet, header=header or {"path": "path"}, separator=LINES)
 
 
 def with_last_words(sheets: Sequence[Sheet], options: PackOptions) -> list[Sheet]:
@@ -88,21 +89,25 @@ def with_last_words(sheets: Sequence[Sheet], options: PackOptions) -> list[Sheet
 
 def _last_word(sheet: Sheet, options: PackOptions) -> dict[str, Any] | None:
     """Divide what follows the path, if its last word could be a split on every line."""
-    if options.columns and "split" not in sheet.header:
+    named = "split" in sheet.header
+    if options.columns and not named:
         return None
     words = r"\S+" if options.columns else f"(?i:{'|'.join(sorted(SPLIT_FOLDERS))})"
     pattern, rest = rf"(?P<label>(?:.*{_SPACE})?)(?P<split>{words})", sheet.columns["label"].values
     sample = flags(matches(rest[:1000].drop_null(), pattern))
-    if sample.sum() <= 0.75 * len(sample):
+    only_labels = "label" in sheet.header and all(len(s.split()) < 2 for s in sheet.sample("label"))
+    if sample.sum() <= 0.75 * len(sample) and (only_labels or not named):
         return None
     parts = pc.extract_regex(rest, f"^{pattern}$")
     cut = {role: trimmed(pc.struct_field(parts, role)) for role in ("label", "split")}
     needed = cut["label" if options.columns and "label" in sheet.header else "split"]
     lacking = flags(rest.is_valid()) & flags(needed.is_null())
-    if lacking.any() and (options.columns or (len(distinct(needed)) > 1 and lacking.mean() < 0.25)):
+    if lacking.any() and (named or (len(distinct(needed)) > 1 and lacking.mean() < 0.25)):
+        way = f" If any last word is a split, give --columns {','.join(sheet.header)}."
         raise ShardkitError(
-            f"Most lines end in a split, but {sheet.place(lacking.argmax())} does not. Add it, or, "
-            "if those words belong to the labels, give --columns path,label."
+            f"The lines should end in a split such as train, but {sheet.place(lacking)} does not. "
+            f"Add it.{way * (named and not options.columns)} If the last words belong to the "
+            "labels, give --columns path,label."
         )
     return None if lacking.any() else cut
 

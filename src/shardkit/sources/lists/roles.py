@@ -146,7 +146,9 @@ def columns_named(sheet: Sheet, given: str | None, option: str) -> list[str]:
     """Return the columns for `a`, `a,b,c` or the range `a..c`."""
     if given is None:
         return []
-    if found := lookup(sheet, given):
+    # Punctuation is overlooked in a name, but `1..2` must not find the column `12`.
+    parts = [lookup(sheet, part) for part in re.split(r",|\.\.", given)]
+    if (found := lookup(sheet, given)) and (found == given or len(parts) == 1 or not all(parts)):
         return [found]
     if "," in given:
         named = (c for name in given.split(",") for c in columns_named(sheet, name, option))

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.sources.columns import flags
 from shardkit.sources.lists.cells import TEXT, Column, Mask, joined, trimmed
 from shardkit.text import counted, some
 
@@ -83,7 +85,11 @@ class Sheet:
         found: dict[str, tuple[str, ...]] = {}
         for name, (values, form) in self.columns.items():
             if form == "json" or pa.types.is_nested(values.type):
-                sample = list(Column(values.drop_null()[:SAMPLE_ROWS], form).objects())
+                # From all over the list, since its test rows may come last and have other fields.
+                objects = pc.match_substring(values, '{"') if form == "json" else values.is_valid()
+                rows, chosen = np.flatnonzero(flags(objects)), np.zeros(len(self), bool)
+                chosen[rows[:SAMPLE_ROWS]] = chosen[rows[:: -len(rows) // SAMPLE_ROWS - 1]] = True
+                sample = list(Column(values.filter(chosen), form).objects())
                 found |= {".".join(way): way for way in _ways(sample, (name,))}
         return found
 

@@ -18,10 +18,10 @@ from shardkit.format.layout import is_split_name
 from shardkit.options import PackOptions
 from shardkit.sources.base import SPLIT_FOLDERS, USUAL_SPLITS
 from shardkit.sources.columns import codes, named
-from shardkit.sources.folder_layout import mapped_folder, split_in
+from shardkit.sources.folder_layout import mapped_folder, split_in, unused_in_map
 from shardkit.sources.lists.cells import GAP, NO, TEXT, YES, all_match, distinct, matches, whole
 from shardkit.sources.lists.paths import parents
-from shardkit.sources.lists.roles import UNASSIGNED, Roles, squeezed
+from shardkit.sources.lists.roles import UNASSIGNED, Roles, role_of, squeezed
 from shardkit.sources.lists.sheet import Sheet
 from shardkit.text import some
 
@@ -83,7 +83,8 @@ def read_splits(sheet: Sheet, values: Any, column: str | None, options: PackOpti
 def _yes_or_no(column: str, values: Collection[str]) -> Mapping[str, str]:
     """Return the splits that the values of a column such as `is_valid` stand for."""
     asked = _YES_OR_NO.fullmatch(squeezed(column))
-    if not asked or not values or not all_match(list(values), f"{_YES}|{_NO}"):
+    values = [value for value in values if not _BLANK.fullmatch(value)]
+    if not asked or not values or not all_match(values, f"{_YES}|{_NO}"):
         return {}
     yes, no = asked[1], "test" if asked[1] == "train" else "train"
     return {value: yes if re.fullmatch(_YES, value) else no for value in values}
@@ -107,6 +108,8 @@ def by_place(sheet: Sheet, keys: Any, renamed: Mapping[str, str]) -> Any:
             f"--split-map names neither the list nor a folder of {keys[row].as_py()}, in "
             f"{sheet.place(row)}. Add one of them, or give the --split-column that it is for."
         )
+    for name, warning in unused_in_map(renamed, sheet.files, folders).items():
+        sheet.lacks([f"split {name}"], warning, fatal=False)
     return splits.fill_null(renamed.get("*", ""))
 
 
@@ -133,9 +136,12 @@ def _signs(
     """Yield what seems to hold images out, and the way to follow it."""
     taken = {roles.path, *roles.labels, *(".".join(way[:-1]) for way in sheet.fields.values())}
     titles = {n: n.rpartition(".")[2] for n in (*sheet.columns, *sheet.fields) if n not in taken}
-    if sheet.files and all(map(_ALL_SPLITS.search, sheet.files)) and not options.label_column:
-        # In `partition.txt`, the column without a name may hold splits rather than labels.
-        titles |= {name: "split" for name in roles.labels if name not in sheet.header}
+    if len(roles.labels) == 1 and not options.label_column:
+        # A label that only its place shows may be a split: under `is_valid`, or in `partition.txt`.
+        title = sheet.header.get(roles.labels[0], "")
+        in_partition = sheet.files and all(map(_ALL_SPLITS.search, sheet.files))
+        if role_of(title) != "label" and (title or in_partition):
+            titles[roles.labels[0]] = "split" if in_partition else title
     for name, title in () if options.split_column else titles.items():
         if values := _split_like(sheet, name, title):
             way = f"give --split-column {shlex.quote(name)}"
