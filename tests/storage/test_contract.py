@@ -138,12 +138,20 @@ def test_the_parts_of_an_excerpt_are_exact_or_suspect(store, count, size, gap):
         assert read(data[:kept]).suspect == data[5:kept]
 
 
-def test_a_missing_range_fails_in_its_turn(store):
-    store.create("file", b"abc")
-    ranges = store.read_ranges([("file", 0, 2), ("nothing", 0, 1), ("file", 1, 1)])
-    assert next(ranges) == b"ab"
+@pytest.mark.parametrize("size", [2, 1 << 20], ids=["short", "long"])
+def test_a_missing_range_fails_in_its_turn(store, size):
+    store.create("file", data := random.Random(0).randbytes(size + 1))
+    ranges = store.read_ranges([("file", 0, size), ("nothing", 0, size), ("file", 1, size)])
+    assert next(ranges) == data[:size]
     with pytest.raises(NotFound):
         next(ranges)
+
+
+def test_stretches_of_short_and_of_long_ranges_come_in_order(store):
+    store.create("file", data := random.Random(0).randbytes(1 << 20))
+    spans = list(enumerate(([100_000] * 25 + [600_000] * 5) * 2))
+    read = store.read_ranges([("file", *span) for span in spans], ahead=4 << 20)
+    assert list(read) == [data[start : start + length] for start, length in spans]
 
 
 def test_an_open_file_behaves_like_one_in_memory(store):

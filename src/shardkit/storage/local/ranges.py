@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import TypeVar
 
@@ -30,8 +30,7 @@ R = TypeVar("R")
 def read_ahead(
     finish: Callable[[Span, bytes], R], open_file: Opener, asked: Iterable[Span], ahead: int
 ) -> Generator[R]:
-    """Two threads fill the page cache far ahead. Two copy from it just ahead of the caller, who
-    then finds the bytes in the CPU's cache."""
+    """Two threads fill the page cache far ahead, and the ranges are then copied from it."""
     reuse_freed_memory()
     opened = lru_cache(maxsize=32)(open_file)
     groups = map_ahead(
@@ -41,16 +40,28 @@ def read_ahead(
         budget=ahead,
         cost=lambda group: max(_bytes(group), LONG_RANGE),
     )
+
+    def read(span: Span) -> R:
+        return finish(span, opened(span[0]).read(span[1], span[2]))
+
+    with closing(groups):
+        for are_short, stretch in groupby(groups, lambda its: _bytes(its) < LONG_RANGE * len(its)):
+            spans = chain.from_iterable(stretch)
+            # Another thread would spend longer on getting the GIL than on copying a short range.
+            yield from map(read, spans) if are_short else _in_threads(read, spans, ahead)
+
+
+def _in_threads(read: Callable[[Span], R], spans: Iterable[Span], ahead: int) -> Generator[R]:
+    """Copy just ahead of the caller, who then finds the bytes in the CPU's cache."""
     near = min(_COPIED_BYTES, ahead // 4)
-    runs = bundles(chain.from_iterable(groups), itemgetter(2), near // 8, _GROUP_RANGES)
     copies = map_ahead(
-        partial(_copied, finish, opened),
-        runs,
+        partial(_copied, read),
+        bundles(spans, itemgetter(2), near // 8, _GROUP_RANGES),
         threads=2,
         budget=near,
         cost=lambda run: max(_bytes(run), near // 8, 1),
     )
-    with closing(groups), closing(copies):
+    with closing(copies):
         for reads, fault in copies:
             yield from reads
             if fault:
@@ -61,14 +72,12 @@ def _bytes(ranges: list[Span]) -> int:
     return sum(one[2] for one in ranges)
 
 
-def _copied(
-    finish: Callable[[Span, bytes], R], opened: Opener, run: list[Span]
-) -> tuple[list[R], StorageError | None]:
+def _copied(read: Callable[[Span], R], run: list[Span]) -> tuple[list[R], StorageError | None]:
     """Return the reads up to the first that fails, and its fault, to be raised in its turn."""
     reads = []
     try:
         for one in run:
-            reads.append(finish(one, opened(one[0]).read(one[1], one[2])))
+            reads.append(read(one))
     except StorageError as fault:
         return reads, fault
     return reads, None
