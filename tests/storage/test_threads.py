@@ -18,6 +18,20 @@ def test_results_come_in_order_and_no_more_than_the_budget_is_started():
         assert len(taken) <= number + 5
 
 
+@pytest.mark.parametrize("late", [0, 10])
+def test_work_goes_on_past_a_late_item_but_only_so_far(late):
+    begun = [threading.Event() for _ in range(30)]
+
+    def work(number):
+        begun[number].set()
+        if number == late:  # four fit the budget, and three more may overtake
+            return begun[late + 6].wait(60), begun[late + 7].wait(0.2)
+        return number
+
+    results = list(map_ahead(work, range(30), threads=2, budget=4, overtaking=3))
+    assert results == [(True, False) if number == late else number for number in range(30)]
+
+
 def test_closing_from_one_of_its_own_threads_does_not_wait_for_that_thread():
     started, suspended, closed = (threading.Event() for _ in range(3))
 

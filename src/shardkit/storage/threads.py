@@ -64,21 +64,33 @@ def map_ahead(
     threads: int,
     budget: int | None = None,
     cost: Callable[[T], int] = lambda _: 1,
+    overtaking: int = 0,
 ) -> Generator[R]:
     """Yield `function(item)` in order, with items that cost up to `budget` started ahead.
 
-    The default is two items a thread. One item always runs, whatever it costs. Closing the
-    generator drops the work not yet begun and ends the threads.
+    The default is two items a thread. One item always runs, whatever it costs. While the oldest is
+    late, those that finish behind it make room for new ones, up to a cost of `overtaking`. Closing
+    the generator drops the work not yet begun and ends the threads.
     """
     limit = 2 * threads if budget is None else budget
     pending: deque[tuple[Future[R], int]] = deque()
     spent = 0
+    behind, room = 1, 0  # the next that may overtake the oldest, and the room that others made
     with closing(Pool(threads)) as pool:
+
+        def overtakes(future: Future[R]) -> bool:
+            if not (oldest := pending[0][0]).done():
+                pool.first_done([oldest, future])
+            return not oldest.done()
+
         for item in items:
             price = cost(item)
-            while pending and spent + price > limit:
-                spent -= pending[0][1]
-                yield pool.result(pending.popleft()[0])
+            while pending and spent + price > limit + room:
+                if room < overtaking and behind < len(pending) and overtakes(pending[behind][0]):
+                    behind, room = behind + 1, room + pending[behind][1]
+                else:
+                    behind, room, spent = 1, 0, spent - pending[0][1]
+                    yield pool.result(pending.popleft()[0])
             pending.append((pool.submit(function, item), price))
             spent += price
         while pending:

@@ -141,6 +141,7 @@ class GcsStore(Store):
             threads=_RANGE_THREADS,
             budget=ahead,
             cost=lambda span: max(span[2], ahead // _MOST_AHEAD, 1),
+            overtaking=ahead,  # so that the network is not idle while a late read is repeated
         )
 
     def stream(self, name: str, size: int) -> Generator[bytes | memoryview]:
