@@ -46,6 +46,18 @@ def test_label_numbers_lists_and_groups(pets, farm, tags, fixes):
     assert names(view) == names(tags) | {"t0.jpg": ["ant", "sea"], "t1.jpg": [], "t3.jpg": ["sun"]}
 
 
+@pytest.mark.parametrize("cell", ["[0,0,1]", "[true,false,true]", "1|0|0", "[0.0,1.0,1.0]"])
+def test_a_vector_of_zeros_and_ones_is_not_taken_for_label_numbers(tags, fixes, cell):
+    with pytest.raises(UsageError, match="a yes or no for each class"):
+        tags.updated(fixes(f'key,labels\nt0.jpg,"{cell}"\n'))
+    assert tags.updated(fixes('key,labels\nt1.jpg,"[0,1]"\n')).get("t1.jpg").labels == [0, 1]
+
+
+def test_a_group_that_pandas_wrote_as_a_float_is_the_same_group(farm, fixes):
+    view = farm.updated(fixes("key,group\nf1.jpg,7.0\nf2.jpg,7\n"))
+    assert view.select(["f1.jpg", "f2.jpg"]).table()["group"].to_pylist() == ["7", "7"]
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

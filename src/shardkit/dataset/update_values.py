@@ -23,9 +23,20 @@ from shardkit.format.keys import LABEL_SETS, META_PREFIX, META_TYPES
 from shardkit.loading.hashing import Numbers
 from shardkit.sources.base import without_point_zero
 from shardkit.sources.columns import flags
-from shardkit.sources.lists.cells import GAP, NO_TEXT, TEXT, Column, matches, whole
+from shardkit.sources.lists.cells import (
+    GAP,
+    NO,
+    NO_TEXT,
+    TEXT,
+    YES,
+    Column,
+    all_match,
+    matches,
+    whole,
+)
 from shardkit.sources.lists.roles import columns_named, role_of, squeezed
 from shardkit.sources.lists.sheet import Sheet
+from shardkit.text import some
 
 # `class` holds names and `label_index` numbers. The others hold whichever is the only reading.
 _LABEL_COLUMNS = ("label", "labels", "class", "classes", "label_index")
@@ -117,7 +128,7 @@ def _without_gaps(sheet: Sheet, title: str) -> Any:
 
 
 def _groups(sheet: Sheet, title: str) -> Any:
-    groups = _without_gaps(sheet, title)
+    groups = whole(_without_gaps(sheet, title))
     if (pc.max(pc.binary_length(groups)).as_py() or 0) > MAX_GROUP_BYTES:
         raise UsageError(
             f"A group in {sheet.title} has over {MAX_GROUP_BYTES:,} bytes. Shorten it."
@@ -181,6 +192,7 @@ def _labels(sheet: Sheet, title: str, classes: list[str], multi_label: bool) -> 
     spellings = cells.dictionary.to_pylist()
     listed = [[cell] if cell in position else _names_in(cell, multi_label) for cell in spellings]
     names = {name for its in listed for name in its}
+    _refuse_vectors(sheet, listed)
 
     def where(name: str) -> str:
         cell = next(number for number, its in enumerate(listed) if name in its)
@@ -212,6 +224,16 @@ def _names_in(cell: str, multi_label: bool) -> list[str]:
         raise UsageError(f'Write the labels {cell!r:.80} as cat|dog, or as ["cat", "dog"].')
     parts = map(str, listed) if isinstance(listed, list) else cell.split("|")
     return [without_point_zero(part.strip()) for part in parts if part.strip()]
+
+
+def _refuse_vectors(sheet: Sheet, listed: list[list[str]]) -> None:
+    """A list of labels, such as `[0, 1]`, repeats none of them."""
+    for names in listed:
+        if len(set(names)) < len(names) and all_match(names, f"{YES}|{NO}"):
+            raise UsageError(
+                f"The labels {some(names, 9)} in {sheet.title} look like a yes or no for each "
+                "class. List the classes that the record has instead, as in cat|dog."
+            )
 
 
 def _as_numbers(
