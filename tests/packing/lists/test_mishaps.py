@@ -164,6 +164,7 @@ def test_labels_in_a_printed_list_keep_their_characters(read, printed):
         ("[np.int64(2), np.int64(10)]", ["10", "2"]),
         ("[np.str_('a (b)'), np.str_('c')]", ["a (b)", "c"]),
         ("[np.float32(0.0), np.float32(0.0), np.float32(1.0)]", ["2"]),
+        ("{np.int64(2), np.int64(10)}", ["10", "2"]),
         ("[ 2. 10.]", ["10", "2"]),
     ],
 )
@@ -176,3 +177,32 @@ def test_how_numpy_prints_a_label_is_no_part_of_it(read, cell, labels):
 def test_several_columns_are_not_the_one_that_their_names_spell(read, given):
     found = read("path,1,2,12\ncat/1.jpg,1,0,0\ncat/2.jpg,0,1,0\n", label_column=given)
     assert list(found.column("label").values()) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "tensor([1, 2])",
+        "array(['a', 'b'], dtype=object)",
+        "frozenset({'a'})",
+        "set()",
+        "[np.True_, np.False_]",
+        "['a' 'b' ... 'y' 'z']",
+        "[0, 0, 1, ..., 0, 0, 0]",
+    ],
+)
+def test_a_printed_object_makes_no_classes(read, cell):
+    with pytest.raises(ShardkitError, match=r"row 2 of list\.tsv are what Python prints"):
+        read(f"path\tlabel\ncat/1.jpg\t{cell}\n", "list.tsv", multi_label=True)
+
+
+def test_a_quoted_label_may_hold_any_sign(read):
+    names = [":)", '12": vinyl', "wait ... what"]
+    found = read(json.dumps({"path": "cat/1.jpg", "labels": names}), "l.jsonl", multi_label=True)
+    assert found.rows["cat/1.jpg"]["labels"] == sorted(names)
+
+
+def test_a_nested_yes_or_no_names_the_splits_that_a_column_would(read):
+    rows = [{"path": f"cat/{n}.jpg", "info": {"is_valid": n == 1}} for n in (1, 2)]
+    found = read("\n".join(map(json.dumps, rows)), "list.jsonl", split_column="info.is_valid")
+    assert list(found.column("split").values()) == ["val", "train"]

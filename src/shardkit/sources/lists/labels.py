@@ -33,7 +33,11 @@ _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]{1,5})?[eE]\+(?:1[1-9]|[2-9][0-9])")
 _BIT = re.compile(f"{YES}|{NO}")
 _LIST_ITEM = re.compile(r"""\s*(?:(["'])((?:\\.|[^\\])*?)\1|([^][,]+))""")
 _ESCAPE = re.compile(r"""\\(["'\\/])|\\(?:u[0-9a-fA-F]{4}|x[0-9a-f]{2}|[nt])""")
-_NUMPY = re.compile(r"np\.\w+\((.*?)\)(?=[],)])")  # NumPy 2 prints 3 as np.int64(3)
+_NUMPY = re.compile(r"np\.\w+\((.*?)\)(?=[],)}])")  # NumPy 2 prints 3 as np.int64(3)
+# What else printing makes of a list: tensor([1, 2]), set(), [np.True_], or [1 2 ... 9] cut short.
+_PRINTED_CALL = r"\w+\([\[{].*|\w*set\(\)"
+_QUOTED = "|".join(rf"{quote}(?:\\.|[^\\{quote}])*{quote}" for quote in "\"'")
+_PRINTED_ITEM = rf"""[\[{{(](?:{_QUOTED}|[^"'])*(?:[\s,]\.\.\.[\s,]|np\.(?:True|False)_).*"""
 _PLURAL = re.compile(r"(?i)(tag|label|classe|categorie|genre|attribute|keyword)s$")
 _KEEP_AS_META = "Give --labels none to keep it as meta, or choose another with --label-column."
 
@@ -55,6 +59,8 @@ def read_labels(sheet: Sheet, columns: tuple[str, ...], keys: Any, options: Pack
     texts, pattern = [sheet.text(column) for column in columns] or [keys], options.label_pattern
     origin = f"column {', '.join(map(repr, columns))}" if columns else "the key"
     classes = set(listed_classes(options) or ())
+    if not pattern and len(columns) == 1:
+        _refuse_printouts(sheet, texts[0], classes, bool(options.multi_label))
     if len(columns) > 1:
         marks = any(_NUMBER.fullmatch(text) or _BIT.fullmatch(text) for text in distinct(*texts))
         if marks or not options.multi_label:
@@ -100,6 +106,18 @@ def read_labels(sheet: Sheet, columns: tuple[str, ...], keys: Any, options: Pack
     merged, final = codes(pa.array(names.values(), pa.string()))
     origin += f", by the pattern {pattern}" if pattern else how
     return Labels(rows, named(np.append(merged, -1)[numbers], final), origin)
+
+
+def _refuse_printouts(sheet: Sheet, cells: Any, classes: set[str], multi_label: bool) -> None:
+    forms = [_PRINTED_ITEM] + [_PRINTED_CALL] * multi_label
+    printed = flags(matches(cells, f"(?s){'|'.join(forms)}"))
+    printed[printed] = [cell not in classes for cell in cells.filter(printed).to_pylist()]
+    if printed.any():
+        raise UsageError(
+            f"The labels {cells[printed.argmax()].as_py()[:80]!r} in {sheet.place(printed)} are "
+            "what Python prints of an object, which may leave items out. Save them as plain "
+            "lists, such as [1, 2], or take the names with --label-pattern."
+        )
 
 
 # Zeros and ones, in a column for each class or in vectors
@@ -233,7 +251,8 @@ def _items(cell: str) -> list[str]:
     if re.fullmatch(r"[-+.0-9\s]*", inner := _NUMPY.sub(r"\1", cell)[1:-1].strip()):
         return [number.removesuffix(".") for number in inner.split()]
     # Lists of lists of names are what a dotted name gives; those of numbers are rather boxes.
-    if re.search(r"""["']\s*:|^\{|^\[[\[\s]*[-0-9]""", inner):
+    outline = re.sub(_QUOTED, '""', inner)
+    if re.search(r"""["']\s*:|^\{|^\[[\[\s]*[-0-9]""", outline):
         raise UsageError(
             f"The labels {cell[:80]!r} are objects or lists themselves. Give --label-column the "
             "dotted name of a field inside them, or take their names with --label-pattern."

@@ -82,7 +82,8 @@ def read_splits(sheet: Sheet, values: Any, column: str | None, options: PackOpti
 
 def _yes_or_no(column: str, values: Collection[str]) -> Mapping[str, str]:
     """Return the splits that the values of a column such as `is_valid` stand for."""
-    asked = _YES_OR_NO.fullmatch(squeezed(column))
+    titles = column, column.rpartition(".")[2]  # R's `is.valid`, or the field of `info.is_valid`
+    asked = next(filter(None, (_YES_OR_NO.fullmatch(squeezed(t)) for t in titles)), None)
     values = [value for value in values if not _BLANK.fullmatch(value)]
     if not asked or not values or not all_match(values, f"{_YES}|{_NO}"):
         return {}
