@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def output(*processes):
@@ -20,9 +22,11 @@ def output(*processes):
 
 
 def python(*arguments, **variables):
+    path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "", "PYTHONPATH": path, **variables}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "", **variables},
+        env={**os.environ, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
