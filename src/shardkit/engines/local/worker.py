@@ -86,6 +86,8 @@ def _spawn(connection: Connection[Any, Any], preload: str) -> subprocess.Popen[b
 
 def _fork(connection: Connection[Any, Any], preload: str) -> Forked:
     importlib.import_module(preload)
+    # Arrow loads pandas, if installed, at its first conversion. Now, that serves all processes.
+    importlib.import_module("pyarrow").array([0])
     return Forked(partial(serve, str(connection.fileno()), str(os.getpid()), preload))
 
 
